@@ -1,0 +1,51 @@
+"""A C++ byte-span atomizer and a fused, exact, seeded sampler."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+# Lets a source checkout find the extension of an installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from atom_fast.atoms import AtomBatch, Atomizer, AtomPacket, Spans
+    from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
+
+# Names load on first use, so that code which needs no tensors does not wait for torch.
+_HOMES = {
+    "AtomBatch": "atoms",
+    "AtomPacket": "atoms",
+    "Atomizer": "atoms",
+    "Spans": "atoms",
+    "Sampler": "sampling",
+    "SamplingError": "sampling",
+    "SamplingParams": "sampling",
+    "sample": "sampling",
+}
+
+__all__ = [
+    "AtomBatch",
+    "AtomPacket",
+    "Atomizer",
+    "Sampler",
+    "SamplingError",
+    "SamplingParams",
+    "Spans",
+    "sample",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name == "reference":
+        return importlib.import_module("atom_fast.reference")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'atom_fast' has no attribute {name!r}")
+    value = getattr(importlib.import_module(f"atom_fast.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "reference", "__version__"]

@@ -1,0 +1,1 @@
+"""The `atom-fast` command. Each subcommand is one module here."""

@@ -1,0 +1,29 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdlib>
+
+#include "simd/isa.h"
+
+namespace atom_fast::bindings {
+namespace {
+
+void bind_isa(pybind11::module_& module) {
+  module.def("available_isas", [] {
+    std::vector<std::string> names;
+    for (simd::Isa isa : simd::available_isas()) names.push_back(simd::isa_name(isa));
+    return names;
+  });
+  module.def("active_isa", [] { return simd::isa_name(simd::active_isa()); });
+  module.def("set_isa", &simd::set_isa);
+  const char* forced = std::getenv("ATOM_FAST_ISA");
+  if (forced && *forced) simd::set_isa(forced);
+}
+
+}  // namespace
+}  // namespace atom_fast::bindings
+
+PYBIND11_MODULE(_native, module) {
+  using namespace atom_fast::bindings;
+  bind_isa(module);
+}

@@ -1,0 +1,56 @@
+#include "simd/isa.h"
+
+#include <atomic>
+#include <stdexcept>
+
+#ifdef ATOM_FAST_X86
+#include <cpuid.h>
+#endif
+
+namespace atom_fast::simd {
+namespace {
+
+bool has_avx2() {
+#ifdef ATOM_FAST_X86
+  // Older Clang has no name for F16C in __builtin_cpu_supports.
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  __builtin_cpu_init();
+  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+         __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt");
+#else
+  return false;
+#endif
+}
+
+std::atomic<Isa> chosen{available_isas().back()};
+
+}  // namespace
+
+Isa active_isa() { return chosen.load(std::memory_order_relaxed); }
+
+std::string isa_name(Isa isa) {
+  if (isa == Isa::kAvx2) return "avx2";
+#ifdef ATOM_FAST_X86
+  return "sse2";
+#else
+  return "neon";
+#endif
+}
+
+std::vector<Isa> available_isas() {
+  if (has_avx2()) return {Isa::kBaseline, Isa::kAvx2};
+  return {Isa::kBaseline};
+}
+
+void set_isa(const std::string& name) {
+  std::string choices;
+  for (Isa isa : available_isas()) {
+    if (isa_name(isa) == name) return chosen.store(isa);
+    choices += (choices.empty() ? "" : ", ") + isa_name(isa);
+  }
+  throw std::invalid_argument("ATOM_FAST_ISA is '" + name + "', but this processor runs " +
+                              choices);
+}
+
+}  // namespace atom_fast::simd
