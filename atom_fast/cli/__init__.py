@@ -1,1 +1,31 @@
-"""The `atom-fast` command. Each subcommand is one module here."""
+"""The `atom-fast` command. Each subcommand is one module here.
+
+Commands import torch inside their functions, so that `--help` answers at once.
+"""
+
+import click
+
+from atom_fast import __version__
+
+
+class _Commands(click.Group):
+    """Reports what a user can put right as one line, without a traceback."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends the run quietly.
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(f"{place}{error.strerror or error}") from error
+        except (ValueError, ImportError) as error:
+            raise click.ClickException(str(error)) from error
+        except MemoryError as error:
+            raise click.ClickException("out of memory") from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="atom-fast")
+def main() -> None:
+    """A C++ byte-span atomizer and a fused, exact, seeded sampler."""
