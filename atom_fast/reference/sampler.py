@@ -1,0 +1,138 @@
+"""One sampling step on one row, stage by stage."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast._rows import WORD, Failure
+from atom_fast.reference import noise
+
+if TYPE_CHECKING:
+    from atom_fast.sampling import SamplingParams
+
+# Top-p aims a little low, so that ten equal logits at p = 0.3 keep three in any precision.
+NUCLEUS_SLACK = 1 - 2.0**-21
+
+
+class RowFailure(ValueError):
+    def __init__(self, code: Failure) -> None:
+        super().__init__(code.name)
+        self.code = code
+
+
+def probabilities(
+    logits: NDArray[np.float32],
+    params: SamplingParams,
+    history: Sequence[int] = (),
+    step: int = 0,
+    bitmask: NDArray[np.int32] | None = None,
+) -> NDArray[np.float64]:
+    """The distribution that the row draws from. Raises RowFailure if there is none."""
+    result = np.zeros(len(logits))
+    forced = dict(params.forced)
+    if step in forced:
+        result[forced[step]] = 1
+        return result
+
+    scores = penalized_scores(logits, params, history)
+    scores[~allowed_tokens(len(logits), params, list(history), step, bitmask)] = -np.inf
+    if not (scores < np.inf).all():
+        raise RowFailure(Failure.NOT_FINITE)
+    if (scores == -np.inf).all():
+        raise RowFailure(Failure.NO_ALLOWED_TOKEN)
+
+    tokens, weights = kept_tokens(scores, params)
+    result[tokens] = weights / weights.sum()
+    return result
+
+
+def penalized_scores(
+    logits: NDArray[np.float32], params: SamplingParams, history: Sequence[int]
+) -> NDArray[np.float32]:
+    """The bias, then the penalties: each a single float32 operation."""
+    scores = logits.astype(np.float32)
+    repetition = np.float32(params.repetition_penalty)
+    seen = history[-params.penalty_window :] if params.penalty_window else history
+    with np.errstate(all="ignore"):
+        for token, bias in params.logit_bias:
+            scores[token] += np.float32(bias)
+        for token, count in Counter(seen).items():
+            score = scores[token]
+            score = score / repetition if score > 0 else score * repetition
+            score -= np.float32(params.frequency_penalty) * np.float32(count)
+            scores[token] = score - np.float32(params.presence_penalty)
+    return scores
+
+
+def allowed_tokens(
+    vocab_size: int,
+    params: SamplingParams,
+    history: list[int],
+    step: int,
+    bitmask: NDArray[np.int32] | None,
+) -> NDArray[np.bool_]:
+    allowed = np.ones(vocab_size, np.bool_)
+    if bitmask is not None:
+        bits = ((bitmask[:, None] >> np.arange(WORD)) & 1).ravel()[:vocab_size]
+        allowed[: len(bits)] = bits
+        allowed[len(bits) :] = False
+    for first, last in params.mask_ranges:
+        allowed[first : last + 1] = False
+    allowed[[token for token, bias in params.logit_bias if bias == -math.inf]] = False
+    if params.ban_window:
+        allowed[history[-params.ban_window :]] = False
+    if step < params.min_tokens:
+        allowed[list(params.stop_tokens)] = False
+
+    phrases = [list(word) for word in params.bad_words]
+    if size := params.no_repeat_ngram:
+        phrases += [history[start : start + size] for start in range(len(history) - size + 1)]
+    for *opening, last in phrases:
+        if not opening or history[-len(opening) :] == opening:
+            allowed[last] = False
+    return allowed
+
+
+def kept_tokens(
+    scores: NDArray[np.float32], params: SamplingParams
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The tokens left by top-k, top-p and min-p, best first, and their weights."""
+    temperature, top_p, min_p = (
+        float(np.float32(value)) for value in (params.temperature, params.top_p, params.min_p)
+    )
+    tokens = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > -np.inf)]
+    if temperature == 0:
+        return tokens[:1], np.ones(1)
+    if params.top_k > 0:
+        tokens = tokens[: params.top_k]
+
+    ranked = scores[tokens].astype(np.float64)
+    weights = np.exp((ranked - ranked[0]) / temperature)
+    count = len(tokens)
+    if top_p < 1:
+        mass = np.cumsum(weights)
+        count = int(np.argmax(mass >= top_p * NUCLEUS_SLACK * mass[-1])) + 1
+    if min_p > 0:
+        # weight >= min_p, asked of the scores, where every backend rounds alike.
+        count = min(count, int(np.sum(ranked >= ranked[0] + temperature * math.log(min_p))))
+    return tokens[:count], weights[:count]
+
+
+def draw(distribution: NDArray[np.float64], seed: int, stream: int, step: int) -> int:
+    """Two races: among the words of 32 tokens, then among the winning word's tokens.
+
+    Each runner gets an exponential wait, and the largest mass / wait wins, which happens in
+    proportion to mass. A runner's wait does not depend on the others. So, unlike with an inverse
+    CDF, rounding or one token more in the nucleus hardly ever changes the winner.
+    """
+    by_word = np.pad(distribution, (0, -len(distribution) % WORD)).reshape(-1, WORD)
+    words = np.arange(len(by_word))
+    word = np.argmax(by_word.sum(axis=1) / noise.waits(2 * words, seed, stream, step))
+    tokens = word * WORD + np.arange(WORD)
+    return int(tokens[np.argmax(by_word[word] / noise.waits(2 * tokens + 1, seed, stream, step))])

@@ -1,0 +1,205 @@
+"""The tables that hold a sampler's rows. Backends read them, and append to the history."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from atom_fast._rows import FIELD, HEADER, Failure, words_for
+from atom_fast.sampling._history_bound import HistoryBound
+from atom_fast.sampling._packing import pack
+from atom_fast.sampling._params import SamplingParams
+from atom_fast.sampling._values import MAX_HISTORY
+
+# Room kept free where none was reserved. A GPU keeps more: a graph may be captured at any time.
+_SPARE_HISTORY = {"cpu": 64, "cuda": 2048}
+_SPARE_ENTRIES = {"cpu": 1, "cuda": 256}
+_LENGTH_AND_STEP = slice(FIELD["length"], FIELD["step"] + 1)
+
+
+class Row(NamedTuple):
+    params: SamplingParams
+    seed: int
+    stream: int
+    history: NDArray[np.int32]
+    step: int = 0
+    status: int = 0
+
+
+class RowState:
+    """A row is its parameters, key and history. Each step derives counts and bans anew from
+    those, so rolling back, reordering and saving have nothing else to keep in line.
+
+    The tables have one spare row at the end. It takes the writes of skipped rows in `accept`, and
+    its status reports slots that name no row.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        vocab_size: int,
+        device: torch.device,
+        max_history: int | None = None,
+        max_entries: int | None = None,
+    ) -> None:
+        self.rows = len(rows)
+        self.vocab_size = vocab_size
+        self.device = device
+        self.params = [row.params for row in rows]
+        self.max_history = max_history
+        self.max_entries = max_entries
+        self.generation = 0  # Goes up when a table moves, so backends may cache addresses.
+        self._bound = HistoryBound()
+        self._spare = _SPARE_HISTORY[device.type]
+
+        self.header = self._table(len(FIELD), dtype=torch.int64)
+        self.status = self._table()
+        self.permitted = self._table(words_for(vocab_size))
+        # A column more than the capacity, so that no table is empty.
+        self.history = self._table((max_history or 0) + 1)
+        self.entries = self._table((max_entries or 0) + 1, 2)
+        self.write(0, rows)
+
+    @property
+    def history_capacity(self) -> int:
+        return self.history.shape[1] - 1
+
+    def write(self, first: int, rows: Sequence[Row]) -> None:
+        """Replaces the rows from `first` on, or raises and changes none."""
+        distinct = {id(row.params): row.params for row in rows}
+        packs = {key: pack(params, self.vocab_size) for key, params in distinct.items()}
+        longest = max((len(row.history) for row in rows), default=0)
+        most_entries = max((len(packed.entries) for packed in packs.values()), default=0)
+        self._fit(longest, most_entries)
+
+        header = np.empty((len(rows), len(FIELD)), np.int64)
+        permitted = np.empty((len(rows), self.permitted.shape[1]), np.int32)
+        history = np.zeros((len(rows), longest), np.int32)
+        entries = np.zeros((len(rows), most_entries, 2), np.int32)
+        for index, row in enumerate(rows):
+            packed = packs[id(row.params)]
+            header[index], permitted[index] = packed.header, packed.permitted
+            history[index, : len(row.history)] = row.history
+            entries[index, : len(packed.entries)] = packed.entries
+        fields = header.view(HEADER)[:, 0]
+        fields["length"] = [len(row.history) for row in rows]
+        fields["step"] = [row.step for row in rows]
+        fields["seed"] = np.array([row.seed for row in rows], np.uint64)
+        fields["stream"] = [row.stream for row in rows]
+
+        span = slice(first, first + len(rows))
+        _upload(self.header[span], header)
+        _upload(self.permitted[span], permitted)
+        _upload(self.history[span, :longest], history)
+        _upload(self.entries[span, :most_entries], entries)
+        _upload(self.status[span], np.array([row.status for row in rows], np.int32))
+        self.params[span] = [row.params for row in rows]
+        self._bound.include(longest)
+
+    def read(self) -> list[Row]:
+        headers, history, status = self.headers(), self.history.cpu().numpy(), self.status.tolist()
+        return [
+            Row(
+                params,
+                int(headers["seed"][index]),
+                int(headers["stream"][index]),
+                history[index, : headers["length"][index]].copy(),
+                int(headers["step"][index]),
+                status[index],
+            )
+            for index, params in enumerate(self.params)
+        ]
+
+    def headers(self) -> NDArray[np.void]:
+        """The headers on the host, by field name: a view on a CPU, else a copy."""
+        return self.header[: self.rows].cpu().numpy().view(HEADER)[:, 0]
+
+    def make_room(self) -> None:
+        """Call before each launch that may add a token to the rows."""
+        self.pin_if_capturing()
+        if self.max_history is None:
+            longest = self._bound.advance(self.header)
+            if longest + self._spare > self.history_capacity:
+                self._grow_history(longest)
+
+    def pin_if_capturing(self) -> None:
+        """A graph holds the tables' addresses, so from then on their sizes are the limits."""
+        may_move = self.max_history is None or self.max_entries is None
+        if may_move and self.header.is_cuda and torch.cuda.is_current_stream_capturing():
+            self.max_history = self.history_capacity
+            self.max_entries = self.entries.shape[1] - 1
+
+    def accept(self, tokens: torch.Tensor, slots: torch.Tensor) -> None:
+        """Appends tokens without reading anything back. Bad ones become row failures."""
+        self.make_room()
+        named = (slots >= 0) & (slots < self.rows)
+        rows = torch.where(named, slots, self.rows)
+        uses = torch.zeros_like(self.status).index_add_(0, rows, named.int())
+        lengths = self.header[rows, FIELD["length"]]
+
+        failure = (lengths >= self.history_capacity) * int(Failure.HISTORY_FULL)
+        failure.masked_fill_((tokens < 0) | (tokens >= self.vocab_size), Failure.BAD_TOKEN)
+        failure.masked_fill_(uses[rows] > 1, Failure.REPEATED_SLOT)
+        failure.masked_fill_(~named, Failure.BAD_SLOT).masked_fill_(slots == -1, Failure.NONE)
+        self.status.scatter_reduce_(0, rows, failure.int(), "amax")
+
+        recorded = named & (failure == 0)
+        self.history[torch.where(recorded, rows, self.rows), lengths] = tokens.int()
+        self.header[:, _LENGTH_AND_STEP].index_add_(0, rows, recorded.long()[:, None].expand(-1, 2))
+
+    def rollback(self, counts: Sequence[int]) -> None:
+        for row, (count, step) in enumerate(zip(counts, self.headers()["step"], strict=True)):
+            if count > step:
+                raise ValueError(
+                    f"counts takes {count} from row {row}, which has {step} tokens since its reset"
+                )
+        undone = torch.tensor(counts, dtype=torch.int64, device=self.device)
+        self.header[: self.rows, _LENGTH_AND_STEP] -= undone[:, None]
+
+    def reorder(self, sources: Sequence[int]) -> None:
+        order = torch.tensor(sources, dtype=torch.int64).to(self.device, non_blocking=True)
+        for table in (self.header, self.status, self.permitted, self.history, self.entries):
+            table[: self.rows] = table[order]
+        self.params = [self.params[source] for source in sources]
+
+    def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
+        key = np.array([seed, 0], np.uint64).view(np.int64)
+        _upload(self.header[row, FIELD["seed"] : FIELD["stream"] + 1], key)
+        self.params[row] = params
+
+    def _fit(self, history: int, entries: int) -> None:
+        history_limit = MAX_HISTORY if self.max_history is None else self.max_history
+        if history > history_limit:
+            raise ValueError(f"history has {history} tokens, but max_history is {history_limit}")
+        if self.max_entries is not None and entries > self.max_entries:
+            raise ValueError(
+                f"params need {entries} entries for logit_bias, forced, stop_tokens and bad_words, "
+                f"but max_entries is {self.max_entries}"
+            )
+        if self.max_history is None and history + self._spare > self.history_capacity:
+            self._grow_history(history)
+        entries = max(entries, _SPARE_ENTRIES[self.device.type])
+        if self.max_entries is None and entries >= self.entries.shape[1]:
+            self.entries = self._widened(self.entries, entries + 1)
+
+    def _grow_history(self, longest: int) -> None:
+        capacity = min(2 * (longest + self._spare), MAX_HISTORY)
+        if capacity > self.history_capacity:
+            self.history = self._widened(self.history, capacity + 1)
+
+    def _widened(self, table: torch.Tensor, columns: int) -> torch.Tensor:
+        wider = self._table(columns, *table.shape[2:])
+        wider[:, : table.shape[1]] = table
+        self.generation += 1
+        return wider
+
+    def _table(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        # A tensor made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return torch.zeros((self.rows + 1, *shape), dtype=dtype, device=self.device)
+
+
+def _upload(target: torch.Tensor, values: NDArray[np.integer]) -> None:
+    target.copy_(torch.from_numpy(values), non_blocking=True)
