@@ -85,7 +85,9 @@ class SamplingParams:
             mask_ranges=_mask_ranges(mask_ranges),
             ban_window=integer("ban_window", ban_window, 0),
             no_repeat_ngram=integer("no_repeat_ngram", no_repeat_ngram, 0, MAX_PHRASE),
-            bad_words=tuple(_bad_word(word) for word in items("bad_words", bad_words)),
+            bad_words=tuple(
+                _bad_word(word) for word in items("bad_words", bad_words, ordered=False)
+            ),
             stop_tokens=_tokens("stop_tokens", stop_tokens),
             min_tokens=integer("min_tokens", min_tokens, 0),
             temperature=real("temperature", temperature),
@@ -114,7 +116,7 @@ def _token(name: str, value: Any) -> int:
 
 
 def _tokens(name: str, values: Any) -> tuple[int, ...]:
-    return tuple(_token(name, value) for value in items(name, values))
+    return tuple(_token(name, value) for value in items(name, values, ordered=False))
 
 
 def _mapping(name: str, found: list[tuple[int, Any]]) -> tuple[tuple[int, Any], ...]:

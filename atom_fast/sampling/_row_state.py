@@ -72,7 +72,7 @@ class RowState:
         packs = {key: pack(params, self.vocab_size) for key, params in distinct.items()}
         longest = max((len(row.history) for row in rows), default=0)
         most_entries = max((len(packed.entries) for packed in packs.values()), default=0)
-        self._fit(longest, most_entries)
+        self.fit(longest, most_entries)
 
         header = np.empty((len(rows), len(FIELD)), np.int64)
         permitted = np.empty((len(rows), self.permitted.shape[1]), np.int32)
@@ -169,7 +169,8 @@ class RowState:
         _upload(self.header[row, FIELD["seed"] : FIELD["stream"] + 1], key)
         self.params[row] = params
 
-    def _fit(self, history: int, entries: int) -> None:
+    def fit(self, history: int, entries: int) -> None:
+        """Widens the tables for a row of this size, or raises if reserved room forbids it."""
         history_limit = MAX_HISTORY if self.max_history is None else self.max_history
         if history > history_limit:
             raise ValueError(f"history has {history} tokens, but max_history is {history_limit}")

@@ -7,7 +7,14 @@ from atom_fast.sampling._new_rows import new_rows
 from atom_fast.sampling._params import SamplingParams
 from atom_fast.sampling._stepper import Stepper
 from atom_fast.sampling._tensors import LOGIT_TYPES, check_tensor
-from atom_fast.sampling._values import MAX_VOCAB, counts, integer, one_a_row, token_ids
+from atom_fast.sampling._values import (
+    MAX_VOCAB,
+    counts,
+    integer,
+    one_a_row,
+    optional_flag,
+    token_ids,
+)
 
 
 def sample(
@@ -36,6 +43,8 @@ def sample(
         int64 `[rows]`, on the device of `logits`.
     """
     count, width = check_tensor("logits", logits, LOGIT_TYPES, 2, None)
+    if logits.is_meta:
+        raise ValueError("logits is on the meta device, which holds no values")
     vocab_size = integer("the vocabulary size of logits", width, 1, MAX_VOCAB)
     rows = new_rows(params, count)
     if step is None and any(_is_seeded_draw(row.params) for row in rows):
@@ -51,7 +60,7 @@ def sample(
         vocab_size,
         logits.device,
         backend,
-        strict=strict is None or strict,
+        strict=optional_flag("strict", strict, True),
         max_history=max((len(row.history) for row in rows), default=0) + 1,
     )
     return stepper.step(logits, bitmask)

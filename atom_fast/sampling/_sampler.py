@@ -8,6 +8,7 @@ from atom_fast.sampling import _saved_state as saved_state
 from atom_fast.sampling import _tensors as tensors
 from atom_fast.sampling import _values as values
 from atom_fast.sampling._new_rows import checked_params, new_rows, resolve_seed
+from atom_fast.sampling._packing import pack
 from atom_fast.sampling._params import SamplingParams
 from atom_fast.sampling._row_state import Row
 from atom_fast.sampling._stepper import Stepper
@@ -59,7 +60,7 @@ class Sampler:
             vocab_size,
             device,
             backend,
-            strict=device.type != "cuda" if strict is None else strict,
+            strict=values.optional_flag("strict", strict, device.type != "cuda"),
             fill_token=fill_token,
             max_history=max_history,
             max_entries=max_entries,
@@ -117,6 +118,8 @@ class Sampler:
         stream = self._streams[row] if params is None else 0
         params = state.params[row] if params is None else checked_params(params)
         tokens = values.token_ids("history", history, state.vocab_size)
+        # Any refusal comes before the seed, so that it leaves torch's generator alone too.
+        state.fit(len(tokens), len(pack(params, state.vocab_size).entries))
         state.write(row, [Row(params, resolve_seed(params), stream, tokens)])
         self._streams[row] = stream
 
@@ -214,7 +217,10 @@ class Sampler:
 def _resolve_device(device: torch.device | str | int) -> torch.device:
     """The device as its tensors will report it: "cuda" becomes "cuda:0"."""
     try:
-        return torch.empty(0, device=device).device
+        resolved = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"device {device!r} cannot be used: {reason}") from error
+    if resolved.type == "meta":
+        raise ValueError("device 'meta' cannot be used: it holds no values")
+    return resolved

@@ -34,7 +34,7 @@ def integer(name: str, value: Any, low: int, high: int = MAX_COUNT) -> int:
 
 def real(name: str, value: Any, *, minus_infinity: bool = False) -> float:
     """A number that stays finite as a float32, or rounds to -inf where that is allowed."""
-    if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
@@ -45,16 +45,30 @@ def real(name: str, value: Any, *, minus_infinity: bool = False) -> float:
     return float(value)
 
 
-def items(name: str, values: Any) -> list[Any]:
+def optional_flag(name: str, value: Any, default: bool) -> bool:
+    if value is None:
+        return default
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True, False or None, not {type(value).__name__}")
+    return bool(value)
+
+
+def items(name: str, values: Any, *, ordered: bool = True) -> list[Any]:
+    """Text is refused as bytes too: a byte's value is seldom its token's id."""
     if isinstance(values, torch.Tensor | np.ndarray):
         values = values.tolist()
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+    refused = isinstance(values, str | bytes | bytearray | Mapping)
+    if (
+        refused
+        or not isinstance(values, Iterable)
+        or (ordered and isinstance(values, set | frozenset))
+    ):
         raise TypeError(f"{name} must be a sequence, not {type(values).__name__}")
     return list(values)
 
 
 def pairs(name: str, values: Any) -> list[list[Any]]:
-    listed = values.items() if isinstance(values, Mapping) else items(name, values)
+    listed = values.items() if isinstance(values, Mapping) else items(name, values, ordered=False)
     found = [items(f"each item of {name}", pair) for pair in listed]
     if any(len(pair) != 2 for pair in found):
         raise ValueError(f"{name} must hold pairs")
