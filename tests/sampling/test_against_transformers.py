@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from atom_fast import SamplingParams as Params
+from atom_fast.cli._hub import HubUnreachable, load_model
 from tests.sampling.helpers import assert_distribution
 
-MODEL = "distilbert/distilgpt2"
 TEXT = "The cat sat on the mat. The dog sat on the rug. The bird sat on the"
 
 
@@ -15,10 +15,9 @@ def real():
     """transformers, the ids of TEXT, and the logits that follow them."""
     transformers = pytest.importorskip("transformers")
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    except OSError:
-        pytest.skip(f"{MODEL} is not cached and cannot be downloaded")
+        model, tokenizer = load_model()
+    except HubUnreachable as error:
+        pytest.skip(f"the model is not cached, and the hub cannot be reached: {error}")
     ids = tokenizer(TEXT, return_tensors="pt").input_ids
     with torch.no_grad():
         return transformers, ids, model(ids).logits[:, -1]
