@@ -1,0 +1,178 @@
+"""Finds a row's edge: the lowest key that top-k, top-p and min-p keep.
+
+The words' summaries give a floor under the edge. Only words whose best score reaches the floor
+are read again, and their tokens above it become the candidates among which the edge is selected.
+A poor floor costs time and never changes the edge.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from atom_fast.kernels.ranking import LOWEST, UNIT, fixed, make_key, score_floor, weight
+from atom_fast.kernels.selection import Softmax, append, by_words, mass_from, select
+from atom_fast.kernels.workspace import INF, WORD, Row, double_field, int_field, word_scores
+
+# A guess at how many of a word's tokens lie just under the floor, in weights of the floor itself.
+_NEAR_MISSES = tl.constexpr(8.0)
+# Depths are halvings of weight below the best token's. Past this one, all tokens are candidates.
+_DEEPEST = tl.constexpr(32.0)
+
+
+class Lists(NamedTuple):
+    words: tl.tensor
+    keys: tl.tensor
+    key_room: tl.tensor
+
+
+@triton.jit
+def find_edge(
+    row: Row, lists: Lists, softmax: Softmax, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the edge, and how many words `lists.words` holds: all with a kept token, or more."""
+    top_k, nucleus = int_field(row.plan, "top_k"), double_field(row.plan, "nucleus")
+    cutoff = _min_p_floor(softmax.top, double_field(row.plan, "min_gap"))
+    edge = tl.full((), LOWEST, tl.int64)
+    listed = 0
+    if (top_k > 0) | (nucleus < 1):
+        target = tl.full((), 0, tl.int64)
+        depth = 0.0
+        if top_k > 0:
+            edge = _top_k_floor(row, lists, top_k, softmax, TILES)
+        else:
+            total = _total_mass(row, softmax, TILES.words)
+            target = _share(total, nucleus)
+            depth = _nucleus_depth(
+                row, softmax, (total - target).to(tl.float32) / UNIT, TILES.words
+            )
+
+        # One round is usual. Another follows if the floor was too high for the nucleus, or if
+        # top-k had to shorten the candidates in place.
+        count = 0
+        spare = lists.keys
+        unranked = top_k > 0
+        again = True
+        while again:
+            if top_k == 0:
+                edge = score_floor(
+                    tl.where(depth > _DEEPEST, -INF, softmax.top - depth / softmax.scale)
+                )
+                depth += tl.maximum(1.0, depth / 4)
+            listed = list_words(row, lists.words, edge, TILES.words)
+            count = _collect(row, lists, listed, edge, TILES.visit)
+            in_place = 2 * count > lists.key_room
+            spare = lists.keys + tl.where(in_place, 0, count)
+            again = unranked & in_place & (nucleus < 1)
+            if unranked:
+                edge = select(lists.keys, count, spare, edge, top_k, softmax, False, TILES)
+                unranked = False
+            if (nucleus < 1) & ~again:
+                mass = mass_from(lists.keys, count, edge, softmax, TILES.keys)
+                if top_k > 0:
+                    target = _share(mass, nucleus)
+                again = (mass < target) & (edge > LOWEST)
+        if nucleus < 1:
+            edge = select(lists.keys, count, spare, edge, target, softmax, True, TILES)
+    elif cutoff > LOWEST:
+        listed = list_words(row, lists.words, cutoff, TILES.words)
+    return tl.maximum(edge, cutoff), listed
+
+
+@triton.jit
+def list_words(row: Row, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    count = 0
+    for start in range(0, row.words, BLOCK):
+        words = start + by_words(BLOCK)
+        best = tl.load(row.best + words, mask=words < row.words, other=-INF)
+        count = append(listed, count, words, make_key(best, words * WORD) >= floor)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def word_masses(row: Row, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
+    """The weight of each word's best token, and the word's whole mass."""
+    live = words < row.words
+    best = weight(tl.load(row.best + words, mask=live, other=-INF), softmax.top, softmax.scale)
+    return best, best * tl.load(row.mass + words, mask=live, other=0.0)
+
+
+@triton.jit
+def _collect(
+    row: Row, lists: Lists, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    count = 0
+    for start in range(0, listed, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        words = tl.load(lists.words + places, mask=places < listed, other=0)
+        scores = word_scores(row, words, places < listed)
+        keys = make_key(scores, words[:, None] * WORD + tl.arange(0, WORD)[None, :])
+        count = append(lists.keys, count, keys, keys >= floor)
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def _top_k_floor(
+    row: Row, lists: Lists, top_k: tl.tensor, softmax: Softmax, TILES: tl.constexpr
+) -> tl.tensor:
+    """Deals the words into about 2k hands. At least k tokens reach the k-th best hand's best.
+
+    Dealing parts neighbours, which matters because real vocabularies put likely tokens together.
+    """
+    HANDS: tl.constexpr = TILES.short_list
+    CARDS: tl.constexpr = TILES.words // HANDS
+    floor = tl.full((), LOWEST, tl.int64)
+    if top_k <= row.words:
+        decks = tl.cdiv(tl.minimum(2 * top_k, row.words), HANDS)
+        for deck in range(decks):
+            hands = deck * HANDS + tl.arange(0, HANDS)
+            bests = tl.full((CARDS, HANDS), -(2**63), tl.int64)
+            for start in range(0, row.words, CARDS * decks * HANDS):
+                words = start + tl.arange(0, CARDS)[:, None] * (decks * HANDS) + hands[None, :]
+                best = tl.load(row.best + words, mask=words < row.words, other=-INF)
+                bests = tl.maximum(bests, make_key(best, words * WORD + WORD - 1))
+            tl.store(lists.keys + hands, tl.max(bests, 0))
+        tl.debug_barrier()
+        floor = select(lists.keys, decks * HANDS, lists.keys, floor, top_k, softmax, False, TILES)
+    return floor
+
+
+@triton.jit
+def _total_mass(row: Row, softmax: Softmax, BLOCK: tl.constexpr) -> tl.tensor:
+    total = tl.full((), 0, tl.int64)
+    for start in range(0, row.words, BLOCK):
+        _, masses = word_masses(row, start + tl.arange(0, BLOCK), softmax)
+        total += tl.sum(fixed(masses))
+    return total
+
+
+@triton.jit
+def _nucleus_depth(row: Row, softmax: Softmax, tail: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Bisects for a depth below which at most the mass `tail` seems to lie."""
+    depth = tl.full((), _DEEPEST, tl.float32)
+    stride = depth / 2
+    for _ in range(6):
+        level = tl.exp2(stride - depth)
+        below = 0.0
+        for start in range(0, row.words, BLOCK):
+            best, masses = word_masses(row, start + tl.arange(0, BLOCK), softmax)
+            rest = tl.minimum(masses - best, level * _NEAR_MISSES)
+            below += tl.sum(tl.where(best < level, masses, rest))
+        depth = tl.where(below <= tail, depth - stride, depth)
+        stride /= 2
+    return depth
+
+
+@triton.jit
+def _share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.ceil(mass.to(tl.float64) * nucleus).to(tl.int64), 1)
+
+
+@triton.jit
+def _min_p_floor(top: tl.tensor, gap: tl.tensor) -> tl.tensor:
+    exact = top.to(tl.float64) + gap
+    rounded = exact.to(tl.float32)
+    rounded_down = (rounded.to(tl.float64) < exact) & (rounded > -INF)
+    return score_floor(rounded) + (rounded_down.to(tl.int64) << 32)

@@ -1,0 +1,62 @@
+"""Order and mass, in forms that do not depend on how a tensor is spread over threads.
+
+A key is one int64 that sorts as the sampler ranks: by score, then by lower id.
+
+    63            32 31             0
+    [ ordered score ][ 2^31 - 1 - id ]
+"""
+
+import triton
+import triton.language as tl
+
+_LAST_ID = tl.constexpr(2**31 - 1)
+
+# The key below every finite score and above -inf, and the key above all.
+LOWEST = tl.constexpr(-0x7F800000 << 32)
+HIGHEST = tl.constexpr(2**63 - 1)
+
+# Masses are summed as integers, which is exact in any order. A weight is at most 1, and 2^20 of
+# them must fit in an int64.
+UNIT = tl.constexpr(2.0**42)
+
+
+@triton.jit
+def make_key(score: tl.tensor, token: tl.tensor) -> tl.tensor:
+    bits = (score + 0.0).to(tl.int32, bitcast=True)  # Adding 0 turns -0 into +0.
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return (ordered.to(tl.int64) << 32) | (token ^ _LAST_ID).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def key_score(key: tl.tensor) -> tl.tensor:
+    ordered = (key >> 32).to(tl.int32)
+    return (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def key_token(key: tl.tensor) -> tl.tensor:
+    return key.to(tl.int32) ^ _LAST_ID
+
+
+@triton.jit
+def score_floor(score: tl.tensor) -> tl.tensor:
+    """The key that every finite score from `score` up reaches, whatever its id."""
+    return tl.maximum(make_key(score, tl.full((), _LAST_ID, tl.int32)), LOWEST)
+
+
+@triton.jit
+def weight(score: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.exp2((score - top) * scale)
+
+
+@triton.jit
+def fixed(mass: tl.tensor) -> tl.tensor:
+    return (mass * UNIT + 0.5).to(tl.int64)
+
+
+@triton.jit
+def word_sums(weights: tl.tensor) -> tl.tensor:
+    """Sums [n, 32] to [n] in pairs, so that aligned and strided rows round alike."""
+    for _ in tl.static_range(5):
+        weights = tl.sum(tl.reshape(weights, (weights.shape[0], weights.shape[1] // 2, 2)), 2)
+    return tl.reshape(weights, (weights.shape[0],))

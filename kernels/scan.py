@@ -1,0 +1,81 @@
+"""Launch 2, many programs a row: the one full pass over the logits.
+
+It leaves each word's best score, with +inf standing for NaN too. Where no top-k bounds the row, it
+also leaves the word's mass. That is relative to the word's own best, because the row's is not
+known yet.
+"""
+
+import triton
+import triton.language as tl
+
+from atom_fast.kernels.ranking import weight, word_sums
+from atom_fast.kernels.workspace import (
+    DRAW,
+    INF,
+    Row,
+    count_bits,
+    double_field,
+    int_field,
+    masked_logits,
+    open_row,
+)
+
+_EDITS_AT_ONCE = tl.constexpr(4)
+
+
+@triton.jit
+def scan(
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    vocab_size: tl.tensor,
+    workspace: tl.tensor,
+    word_room: tl.tensor,
+    edit_room: tl.tensor,
+    tiles: tl.tensor,
+    ALIGNED: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    row = open_row(
+        index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
+    )  # fmt: skip
+    words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
+    live = words < row.words
+    edits, top_k = int_field(row.plan, "edits"), int_field(row.plan, "top_k")
+    scale = double_field(row.plan, "scale").to(tl.float32)
+    if int_field(row.plan, "verdict") == DRAW:
+        allowed = tl.load(row.allowed + words, mask=live, other=0)
+        edited = tl.load(row.edited + words, mask=live & (edits > 0), other=0)
+        rank = tl.load(row.rank + words, mask=live & (edits > 0), other=0)
+        plain = masked_logits(row, words, live, allowed & ~edited)
+        best = tl.max(_nan_as_infinity(plain), 1)
+
+        # Edits are few, so they are taken word by word and not looked for token by token.
+        counts = count_bits(edited)
+        most = 0
+        if edits > 0:
+            most = tl.max(counts)
+        for start in range(0, most, _EDITS_AT_ONCE):
+            for turn in tl.static_range(_EDITS_AT_ONCE):
+                scores = _nth_edits(row, rank, counts, start + turn)
+                best = tl.maximum(best, _nan_as_infinity(scores))
+        tl.store(row.best + words, best, mask=live)
+
+        if top_k == 0:
+            origin = tl.where(best > -INF, best, 0.0)
+            mass = word_sums(weight(plain, origin[:, None], scale))
+            for start in range(0, most, _EDITS_AT_ONCE):
+                for turn in tl.static_range(_EDITS_AT_ONCE):
+                    mass += weight(_nth_edits(row, rank, counts, start + turn), origin, scale)
+            tl.store(row.mass + words, mass, mask=live)
+
+
+@triton.jit
+def _nth_edits(row: Row, rank: tl.tensor, counts: tl.tensor, n: tl.tensor) -> tl.tensor:
+    return tl.load(row.scores + rank + n, mask=counts > n, other=-INF)
+
+
+@triton.jit
+def _nan_as_infinity(scores: tl.tensor) -> tl.tensor:
+    return tl.where(scores < INF, scores, INF)

@@ -1,0 +1,86 @@
+"""The sampler's kernels, in every variant that exists: three logit types, aligned or not."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from atom_fast.kernels.finish import finish
+from atom_fast.kernels.launch import Argument, Kernel
+from atom_fast.kernels.prepare import prepare
+from atom_fast.kernels.probabilities import probabilities
+from atom_fast.kernels.scan import scan
+
+LOGIT_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+ROOM_MULTIPLE = 32
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How much a program handles at once, in powers of two. No result depends on these."""
+
+    history: int = 1024  # prepare: tokens of the history, or entries
+    bit_words: int = 4096  # prepare: words of the bit sets
+    scan_words: int = 128  # scan: words of logits
+    words: int = 4096  # finish: summaries of words
+    visit: int = 128  # finish: words whose logits are read again
+    keys: int = 1024  # finish: candidates
+    short_list: int = 128  # finish: candidates that are all compared with each other
+    pivots: int = 16  # finish: pivots for a longer list
+    pairs: int = 4096  # finish: comparisons
+    prepare_warps: int = 16
+    scan_warps: int = 4
+    finish_warps: int = 16
+
+
+class Variant(NamedTuple):
+    prepare: Kernel
+    scan: Kernel
+    finish: Kernel
+    probabilities: Kernel
+
+
+_INT32 = (
+    "vocab_size",
+    "rows",
+    "tiles",
+    "state_rows",
+    "history_stride",
+    "history_limit",
+    "entry_stride",
+    "bitmask_words",
+    "slot_count",
+    "fill_token",
+)
+_ARGUMENTS = {
+    **dict.fromkeys(_INT32, Argument("i32")),
+    **dict.fromkeys(
+        ("column_stride", "bitmask_stride", "out_stride", "logprobs_stride"), Argument("i64")
+    ),
+    **dict.fromkeys(
+        ("histories", "entry_table", "permitted", "bitmask", "status"), Argument("*i32")
+    ),
+    **dict.fromkeys(("headers", "slots", "out"), Argument("*i64")),
+    **dict.fromkeys(("logprobs", "distribution"), Argument("*fp32")),
+    **dict.fromkeys(("word_room", "edit_room"), Argument("i32", ROOM_MULTIPLE)),
+    "workspace": Argument("*i32", 16),
+    "lists_offset": Argument("i64", ROOM_MULTIPLE),
+}
+
+
+@functools.cache
+def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int | None) -> Variant:
+    """Aligned rows are contiguous and start on 16 bytes. A loaded kernel belongs to one device."""
+    arguments = {
+        **_ARGUMENTS,
+        "logits": Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1),
+        "row_stride": Argument("i64", 16 // dtype.itemsize if aligned else 1),
+    }
+    constants = {"ALIGNED": aligned, "TILES": tiles}
+    return Variant(
+        Kernel(prepare, arguments, constants, tiles.prepare_warps),
+        Kernel(scan, arguments, constants, tiles.scan_warps),
+        Kernel(finish, arguments, constants, tiles.finish_warps),
+        Kernel(probabilities, arguments, constants, tiles.scan_warps),
+    )
