@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "bindings/sampling.h"
 #include "simd/isa.h"
 
 namespace atom_fast::bindings {
@@ -26,4 +27,5 @@ void bind_isa(pybind11::module_& module) {
 PYBIND11_MODULE(_native, module) {
   using namespace atom_fast::bindings;
   bind_isa(module);
+  bind_sampling(module);
 }

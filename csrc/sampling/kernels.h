@@ -1,0 +1,37 @@
+// The vector part of a step, for one row. kernels.inl is its body.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "sampling/logits.h"
+#include "sampling/penalties.h"
+#include "sampling/rows.h"
+#include "sampling/workspace.h"
+#include "simd/float_types.h"
+#include "simd/isa.h"
+
+namespace atom_fast::sampling {
+
+// Where a row's results go; null for those not wanted. A failed row writes none of them.
+struct Wanted {
+  std::int32_t* token;
+  float* logprob;        // of the token
+  float* probabilities;  // zeros on entry
+};
+
+// Expects the workspace as mark_allowed and mark_adjusted leave it.
+using Kernel = Failure(const Row& row, const Logits& logits, Workspace& workspace, Wanted wanted);
+
+namespace baseline {
+Kernel sample_row;
+}
+
+namespace avx2 {
+Kernel sample_row;
+}
+
+}  // namespace atom_fast::sampling

@@ -1,0 +1,62 @@
+// One row, from logits to token.
+//
+// A single pass over the logits finds the best score in each word of 32 tokens. Those maxima bound
+// all that follows, so top-k, min-p and the draw revisit only a few words. Only a sum over the
+// whole row takes a second pass: for top-p without top-k, or an unfiltered log-probability.
+
+namespace {
+
+// clang-format off: each part needs those above it.
+#include "simd/floats.inl"
+#include "simd/compress.inl"
+#include "sampling/scores.inl"
+#include "sampling/weights.inl"
+#include "sampling/select.inl"
+#include "sampling/filters.inl"
+#include "sampling/noise.inl"
+#include "sampling/draw.inl"
+// clang-format on
+
+void write_probabilities(const Scores& scores, const Words& words, const Weigher& weigher, Cut cut,
+                         double total, std::size_t vocab_size, float* out) {
+  const float factor = 1 / total;
+  for (std::size_t index = 0; index < words.count; ++index) {
+    const std::size_t word = words.ids[index], first = word * kWord;
+    Word shares = weigher.weigh(scores.kept(word, cut));
+    for (Floats& part : shares.parts) part *= factor;
+    std::memcpy(out + first, &shares, std::min<std::size_t>(kWord, vocab_size - first) * 4);
+  }
+}
+
+}  // namespace
+
+Failure sample_row(const Row& row, const Logits& logits, Workspace& workspace, Wanted wanted) {
+  const Scores scores(logits, workspace);
+  Words words = scores.all_words(row.vocab_size);
+  if (!scores.find_maxima(words) || !score_adjusted(row, logits, workspace)) {
+    return Failure::kNotFinite;
+  }
+  const float best = largest(words.maxima, words.count);
+  if (best == kInfinity) return Failure::kNotFinite;
+  if (best == -kInfinity) return Failure::kNoAllowedToken;
+
+  const Weigher weigher(best, row.header.scale);
+  const Cut cut = apply_filters(row.header, scores, weigher, words, workspace);
+  // Only logits that change under the step can leave no word.
+  if (!words.count) return Failure::kNoAllowedToken;
+
+  double total = 0;
+  if (wanted.logprob || wanted.probabilities) {
+    total = weigh_words<true>(scores, words, weigher, cut, workspace.per_word.data());
+  }
+  if (wanted.probabilities) {
+    write_probabilities(scores, words, weigher, cut, total, row.vocab_size, wanted.probabilities);
+  }
+  if (wanted.token) {
+    const Winner winner = draw(row.header, scores, words, weigher, cut, workspace);
+    if (winner.id < 0) return Failure::kNoAllowedToken;
+    *wanted.token = winner.id;
+    if (wanted.logprob) *wanted.logprob = std::log(winner.mass / total);
+  }
+  return Failure::kNone;
+}

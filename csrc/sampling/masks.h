@@ -1,0 +1,17 @@
+// Stage 4: which tokens a row may draw.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "sampling/rows.h"
+#include "sampling/workspace.h"
+
+namespace atom_fast::sampling {
+
+using Bitmask = std::optional<Run<std::uint32_t>>;
+
+// Fills workspace.plain with a bit for each allowed token.
+void mark_allowed(const Row& row, const Bitmask& bitmask, Workspace& workspace);
+
+}  // namespace atom_fast::sampling

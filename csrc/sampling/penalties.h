@@ -1,0 +1,18 @@
+// Stages 2 and 3: the few tokens whose score is not their logit.
+//
+// The pass over the logits treats them as masked, and they join it afterwards, one by one.
+#pragma once
+
+#include "sampling/logits.h"
+#include "sampling/rows.h"
+#include "sampling/workspace.h"
+
+namespace atom_fast::sampling {
+
+// Moves the allowed tokens that are biased or seen from `plain` to `adjusted`, and counts them.
+void mark_adjusted(const Row& row, Workspace& workspace);
+
+// Gives those tokens their scores, and raises the maxima of their words. False if one is NaN.
+bool score_adjusted(const Row& row, const Logits& logits, Workspace& workspace);
+
+}  // namespace atom_fast::sampling

@@ -1,0 +1,170 @@
+#include "sampling/step.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "sampling/kernels.h"
+#include "sampling/masks.h"
+#include "sampling/penalties.h"
+#include "support/parallel.h"
+
+namespace atom_fast::sampling {
+namespace {
+
+constexpr std::size_t kWorkOfARow = 8192;  // beside its logits and history
+constexpr std::size_t kWorkWorthAThread = 1 << 20;
+
+Kernel* active_kernel() {
+#ifdef ATOM_FAST_X86
+  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::sample_row;
+#endif
+  return baseline::sample_row;
+}
+
+template <typename Value>
+void put(Column column, std::ptrdiff_t index, Value value) {
+  const std::ptrdiff_t offset = index * column.stride * std::ptrdiff_t{sizeof value};
+  std::memcpy(static_cast<char*>(column.first) + offset, &value, sizeof value);
+}
+
+std::int64_t slot_of(const Batch& batch, std::size_t index) {
+  std::int64_t slot = index;
+  if (batch.slots) std::memcpy(&slot, static_cast<const char*>(batch.slots) + 8 * index, 8);
+  return slot;
+}
+
+std::optional<std::int32_t> forced_token(const Row& row) {
+  const auto before = [](const Entry& entry, std::int64_t step) { return entry.key < step; };
+  const Entry* found =
+      std::lower_bound(row.forced.begin(), row.forced.end(), row.header.step, before);
+  if (found == row.forced.end() || found->key != row.header.step) return std::nullopt;
+  return found->value;
+}
+
+Failure sample(const Row& row, const Batch& batch, std::ptrdiff_t index, Workspace& workspace,
+               Wanted wanted) {
+  if (const auto token = forced_token(row)) {
+    if (!row.has_token(*token)) return Failure::kBadToken;
+    if (wanted.token) *wanted.token = *token;
+    if (wanted.logprob) *wanted.logprob = 0;
+    if (wanted.probabilities) wanted.probabilities[*token] = 1;
+    return Failure::kNone;
+  }
+  Bitmask bitmask;
+  if (batch.bitmask_words >= 0) {
+    const auto* words = static_cast<const std::uint32_t*>(batch.bitmask);
+    bitmask = {words ? words + index * batch.bitmask_stride : words,
+               std::size_t(batch.bitmask_words)};
+  }
+  mark_allowed(row, bitmask, workspace);
+  mark_adjusted(row, workspace);
+  const std::ptrdiff_t offset = index * batch.row_stride * simd::size_of(batch.type);
+  const Logits logits(static_cast<const char*>(batch.logits) + offset, batch.type,
+                      batch.token_stride, row.vocab_size, workspace);
+  return active_kernel()(row, logits, workspace, wanted);
+}
+
+// Calls run(index, slot, workspace) on each row that has a state row, and fill(index, failed) on
+// each that has none or fails. Returns whether any failed.
+template <typename RunRow, typename FillRow>
+bool for_each_row(const Tables& tables, const Batch& batch, const RunRow& run,
+                  const FillRow& fill) {
+  std::size_t threads = 1;
+  if (batch.threads > 1) {
+    threads = std::clamp<std::size_t>(work_of(tables, batch) / kWorkWorthAThread, 1, batch.threads);
+  }
+  // The caller keeps its helpers' workspaces too, so that they are warm at the next step.
+  thread_local std::vector<std::unique_ptr<Workspace>> kept;
+  auto& workspaces = kept;
+  if (workspaces.size() < threads) workspaces.resize(threads);
+  const std::size_t words = words_for(tables.vocab_size);
+  for (std::size_t worker = 0; worker < threads; ++worker) {
+    auto& workspace = workspaces[worker];
+    if (!workspace || workspace->words < words) workspace = std::make_unique<Workspace>(words);
+  }
+
+  std::atomic<bool> any_failed{false};
+  // Short rows go out in blocks, or the threads would fight over the cache lines of the outputs.
+  const std::size_t block = std::max<std::size_t>(1, (1 << 17) / (tables.vocab_size + kWorkOfARow));
+  parallel_for(
+      (batch.rows + block - 1) / block, threads, [&](std::size_t item, std::size_t worker) {
+        const std::size_t end = std::min(batch.rows, (item + 1) * block);
+        for (std::size_t index = item * block; index < end; ++index) {
+          const std::int64_t slot = slot_of(batch, index);
+          if (slot == -1) {
+            fill(index, false);
+            continue;
+          }
+          const bool named = std::uint64_t(slot) < tables.rows;
+          const Failure failure = named ? run(index, slot, *workspaces[worker]) : Failure::kBadSlot;
+          if (failure == Failure::kNone) continue;
+          batch.status[named ? slot : tables.rows] = std::int32_t(failure);
+          any_failed = true;
+          fill(index, true);
+        }
+      });
+  return any_failed;
+}
+
+}  // namespace
+
+bool step(const Tables& tables, const Batch& batch, Column tokens, Column logprobs) {
+  const auto report = [&](std::size_t index, std::int64_t token, float logprob) {
+    put(tokens, index, token);
+    if (logprobs.first) put(logprobs, index, logprob);
+  };
+  const auto run = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
+    const Row row(tables, slot);
+    if (row.history.size + 1 >= tables.history_columns) return Failure::kHistoryFull;
+    std::int32_t token = 0;
+    float logprob = 0;
+    const Wanted wanted{&token, logprobs.first ? &logprob : nullptr, nullptr};
+    const Failure failure = sample(row, batch, index, workspace, wanted);
+    if (failure != Failure::kNone) return failure;
+    tables.history[slot * tables.history_columns + row.history.size] = token;
+    tables.headers[slot].length = row.history.size + 1;
+    tables.headers[slot].step = std::uint64_t(row.header.step) + 1;
+    report(index, token, logprob);
+    return failure;
+  };
+  const auto fill = [&](std::size_t index, bool failed) {
+    report(index, batch.fill_token, failed ? NAN : 0);
+  };
+  return for_each_row(tables, batch, run, fill);
+}
+
+bool probabilities(const Tables& tables, const Batch& batch, float* out) {
+  const auto cleared = [&](std::size_t index) {
+    float* const row = out + index * tables.vocab_size;
+    std::fill_n(row, tables.vocab_size, 0.0f);
+    return row;
+  };
+  const auto run = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
+    return sample(Row(tables, slot), batch, index, workspace, {nullptr, nullptr, cleared(index)});
+  };
+  const auto fill = [&](std::size_t index, bool) {
+    float* const row = cleared(index);
+    if (std::uint32_t(batch.fill_token) < tables.vocab_size) row[batch.fill_token] = 1;
+  };
+  return for_each_row(tables, batch, run, fill);
+}
+
+std::size_t work_of(const Tables& tables, const Batch& batch) {
+  std::size_t work = 0;
+  for (std::size_t index = 0; index < batch.rows; ++index) {
+    const std::uint64_t slot = slot_of(batch, index);
+    if (slot >= tables.rows) continue;
+    const Row row(tables, slot);
+    const std::size_t penalized = row.history.last(row.header.penalty_window).size;
+    const std::size_t searched = row.header.no_repeat_ngram ? row.history.size : 0;
+    work += kWorkOfARow + tables.vocab_size + 32 * penalized + 4 * searched;
+  }
+  return work;
+}
+
+}  // namespace atom_fast::sampling
