@@ -8,7 +8,6 @@ import torch
 
 from atom_fast import Sampler, sample
 from atom_fast._rows import WORD, words_for
-from atom_fast.sampling._cpu_backend import CpuBackend
 
 INF = float("inf")
 NAN = float("nan")
@@ -26,8 +25,6 @@ class Backend:
 
     @property
     def fast(self):
-        if self.name == "cpu" and CpuBackend.__name__ == "ReferenceBackend":
-            return False
         return self.name != "reference" and not self.interpreted
 
     def size(self, *, fast, slow, interpreted=None):

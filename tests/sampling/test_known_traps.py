@@ -79,17 +79,17 @@ def test_a_seeded_row_ignores_its_place_and_neighbours(backend, params):
     assert [tokens[place] for place in places] == [alone] * len(places)
 
 
-def test_row_offsets_past_two_to_the_31(backend):
+@pytest.mark.parametrize("strides", [(2**30, 1), (1, 2**30)], ids=["rows", "columns"])
+def test_offsets_past_two_to_the_31(backend, strides):
     try:  # On a CPU, pages that are never touched cost no memory.
-        storage = torch.empty(2**31 + 100, dtype=torch.float16, device=backend.device)
+        storage = torch.empty(2**32 + 3, dtype=torch.float16, device=backend.device)
     except RuntimeError:
-        pytest.skip("no room for 4 GiB of logits")
-    logits = storage.as_strided((3, 100), (2**30, 1))
-    logits.copy_(torch.eye(100)[[11, 55, 99]])
-    assert backend.sample(logits, Params(temperature=0)) == [11, 55, 99]
-    columns = storage.as_strided((1, 3), (1, 2**30))
-    columns.copy_(torch.tensor([[0, 1, 2]]))
-    assert backend.sample(columns, Params(temperature=0)) == [2]
+        pytest.skip("no room for 8 GiB of logits")
+    # In the upper half, so that an offset which wraps gives a wrong token and not a crash.
+    logits = storage.as_strided((3, 3), strides, 2**31)
+    logits.copy_(torch.eye(3)[[1, 0, 2]])
+    storage[:3] = 0
+    assert backend.sample(logits, Params(temperature=0)) == [1, 0, 2]
 
 
 def padded(values, shape, index):
