@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "bindings/atoms.h"
 #include "bindings/sampling.h"
 #include "simd/isa.h"
 
@@ -28,4 +29,5 @@ PYBIND11_MODULE(_native, module) {
   using namespace atom_fast::bindings;
   bind_isa(module);
   bind_sampling(module);
+  bind_atoms(module);
 }

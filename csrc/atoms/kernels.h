@@ -1,0 +1,38 @@
+// What each instruction set compiles, and the headers that its .inl files rely on.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "atoms/features.h"
+#include "atoms/segmenter.h"
+#include "simd/isa.h"
+
+namespace atom_fast::atoms {
+
+// Text is classified this many bytes at a time, so that it and its bitmaps stay in the L1 cache.
+constexpr std::size_t kBlockBytes = 8192;
+
+struct Kernels {
+  // Starts from an empty cursor two or more bytes into the text, and may stop short of its end.
+  void (*segment)(const Settings&, Text, Cursor&, Cuts&);
+  void (*write_features)(const Settings&, const Packets&, const Phases&, Memory&, float* rows,
+                         std::uint8_t* levels);
+  void (*follow_context)(const Packets&, Memory&, Context* contexts, std::uint8_t* levels);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+
+inline const Kernels& kernels() {
+#ifdef ATOM_FAST_X86
+  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
+#endif
+  return baseline::kKernels;
+}
+
+}  // namespace atom_fast::atoms

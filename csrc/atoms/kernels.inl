@@ -1,0 +1,14 @@
+// One instruction set's kernels. Each part builds on those above it.
+
+namespace {
+
+#include "simd/bytes.inl"
+
+#include "atoms/classes.inl"
+
+#include "atoms/features.inl"
+#include "atoms/segmenter.inl"
+
+}  // namespace
+
+const Kernels kKernels = {segment_vectors, write_rows, follow_contexts};
