@@ -13,10 +13,11 @@
 #define ATOM_FAST_X86 1
 #include <immintrin.h>
 #if defined(__clang__)
-#define ATOM_FAST_BEGIN_AVX2                                                                     \
-  _Pragma(                                                                                       \
-      "clang attribute push(__attribute__((target(\"avx2,bmi,bmi2,f16c,popcnt\"))), apply_to = " \
-      "function)")
+// _Pragma takes one string literal, which must not be split.
+// clang-format off
+#define ATOM_FAST_BEGIN_AVX2 \
+  _Pragma("clang attribute push(__attribute__((target(\"avx2,bmi,bmi2,f16c,popcnt\"))), apply_to = function)")
+// clang-format on
 #define ATOM_FAST_END_AVX2 _Pragma("clang attribute pop")
 #else
 #define ATOM_FAST_BEGIN_AVX2 \
