@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.edge import word_masses
+from atom_fast.kernels.edge import best_scores, word_masses
 from atom_fast.kernels.noise import Dice, waits
 from atom_fast.kernels.ranking import LOWEST, fixed, key_token, make_key, weight, word_sums
 from atom_fast.kernels.selection import Softmax
@@ -66,7 +66,11 @@ def race_tokens(
 
 
 @triton.jit
-def best_token(row: Row, word: tl.tensor) -> tl.tensor:
+def best_token(row: Row, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    word = row.words
+    for start in range(0, row.words, BLOCK):
+        block = start + tl.arange(0, BLOCK)
+        word = tl.minimum(word, tl.min(tl.where(best_scores(row, block) == top, block, word)))
     words = word + tl.zeros((1,), tl.int32)
     tokens = word * WORD + tl.arange(0, WORD)[None, :]
     return key_token(tl.max(make_key(word_scores(row, words, words >= 0), tokens)))

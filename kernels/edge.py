@@ -10,8 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.ranking import LOWEST, UNIT, fixed, make_key, score_floor, weight
-from atom_fast.kernels.selection import Softmax, append, by_words, mass_from, select
+from atom_fast.kernels.lists import append, append_indices, by_words
+from atom_fast.kernels.ranking import LOWEST, UNIT, fixed, key_score, make_key, score_floor, weight
+from atom_fast.kernels.selection import Softmax, mass_from, select, select_top_k_and_nucleus, share
 from atom_fast.kernels.workspace import INF, WORD, Row, double_field, int_field, word_scores
 
 # A guess at how many of a word's tokens lie just under the floor, in weights of the floor itself.
@@ -42,38 +43,36 @@ def find_edge(
             edge = _top_k_floor(row, lists, top_k, softmax, TILES)
         else:
             total = _total_mass(row, softmax, TILES.words)
-            target = _share(total, nucleus)
+            target = share(total, nucleus)
             depth = _nucleus_depth(
                 row, softmax, (total - target).to(tl.float32) / UNIT, TILES.words
             )
 
         # One round is usual. Another follows if the floor was too high for the nucleus, or if
         # top-k had to shorten the candidates in place.
-        count = 0
-        spare = lists.keys
-        unranked = top_k > 0
-        again = True
-        while again:
+        wants_top_k, wants_nucleus = top_k > 0, nucleus < 1
+        while wants_top_k | wants_nucleus:
             if top_k == 0:
-                edge = score_floor(
-                    tl.where(depth > _DEEPEST, -INF, softmax.top - depth / softmax.scale)
-                )
+                level = tl.where(depth > _DEEPEST, -INF, softmax.top - depth / softmax.scale)
+                edge = score_floor(level)
                 depth += tl.maximum(1.0, depth / 4)
             listed = list_words(row, lists.words, edge, TILES.words)
             count = _collect(row, lists, listed, edge, TILES.visit)
-            in_place = 2 * count > lists.key_room
-            spare = lists.keys + tl.where(in_place, 0, count)
-            again = unranked & in_place & (nucleus < 1)
-            if unranked:
+            intact = 2 * count <= lists.key_room
+            spare = lists.keys + tl.where(intact, count, 0)
+            if wants_top_k & wants_nucleus & (count <= TILES.short_list):
+                edge = select_top_k_and_nucleus(lists.keys, count, top_k, nucleus, softmax, TILES)
+                wants_nucleus = False
+            elif wants_top_k:
                 edge = select(lists.keys, count, spare, edge, top_k, softmax, False, TILES)
-                unranked = False
-            if (nucleus < 1) & ~again:
+            if wants_nucleus & (intact | ~wants_top_k):
                 mass = mass_from(lists.keys, count, edge, softmax, TILES.keys)
                 if top_k > 0:
-                    target = _share(mass, nucleus)
-                again = (mass < target) & (edge > LOWEST)
-        if nucleus < 1:
-            edge = select(lists.keys, count, spare, edge, target, softmax, True, TILES)
+                    target = share(mass, nucleus)
+                if (mass >= target) | (edge == LOWEST):
+                    edge = select(lists.keys, count, spare, edge, target, softmax, True, TILES)
+                    wants_nucleus = False
+            wants_top_k = False
     elif cutoff > LOWEST:
         listed = list_words(row, lists.words, cutoff, TILES.words)
     return tl.maximum(edge, cutoff), listed
@@ -83,19 +82,22 @@ def find_edge(
 def list_words(row: Row, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     count = 0
     for start in range(0, row.words, BLOCK):
-        words = start + by_words(BLOCK)
-        best = tl.load(row.best + words, mask=words < row.words, other=-INF)
-        count = append(listed, count, words, make_key(best, words * WORD) >= floor)
+        best = best_scores(row, start + by_words(BLOCK))
+        count = append_indices(listed, count, start, best >= key_score(floor))
     tl.debug_barrier()
     return count
 
 
 @triton.jit
+def best_scores(row: Row, words: tl.tensor) -> tl.tensor:
+    return tl.load(row.best + words, mask=words < row.word_room, other=-INF)
+
+
+@triton.jit
 def word_masses(row: Row, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The weight of each word's best token, and the word's whole mass."""
-    live = words < row.words
-    best = weight(tl.load(row.best + words, mask=live, other=-INF), softmax.top, softmax.scale)
-    return best, best * tl.load(row.mass + words, mask=live, other=0.0)
+    best = weight(best_scores(row, words), softmax.top, softmax.scale)
+    return best, best * tl.load(row.mass + words, mask=words < row.word_room, other=0.0)
 
 
 @triton.jit
@@ -121,21 +123,21 @@ def _top_k_floor(
 
     Dealing parts neighbours, which matters because real vocabularies put likely tokens together.
     """
-    HANDS: tl.constexpr = TILES.short_list
+    HANDS: tl.constexpr = TILES.hands
     CARDS: tl.constexpr = TILES.words // HANDS
     floor = tl.full((), LOWEST, tl.int64)
     if top_k <= row.words:
         decks = tl.cdiv(tl.minimum(2 * top_k, row.words), HANDS)
         for deck in range(decks):
             hands = deck * HANDS + tl.arange(0, HANDS)
-            bests = tl.full((CARDS, HANDS), -(2**63), tl.int64)
+            bests = tl.full((CARDS, HANDS), -INF, tl.float32)
             for start in range(0, row.words, CARDS * decks * HANDS):
                 words = start + tl.arange(0, CARDS)[:, None] * (decks * HANDS) + hands[None, :]
-                best = tl.load(row.best + words, mask=words < row.words, other=-INF)
-                bests = tl.maximum(bests, make_key(best, words * WORD + WORD - 1))
-            tl.store(lists.keys + hands, tl.max(bests, 0))
+                bests = tl.maximum(bests, best_scores(row, words))
+            tl.store(lists.keys + hands, make_key(tl.max(bests, 0), hands))
         tl.debug_barrier()
-        floor = select(lists.keys, decks * HANDS, lists.keys, floor, top_k, softmax, False, TILES)
+        kth = select(lists.keys, decks * HANDS, lists.keys, floor, top_k, softmax, False, TILES)
+        floor = score_floor(key_score(kth))
     return floor
 
 
@@ -163,11 +165,6 @@ def _nucleus_depth(row: Row, softmax: Softmax, tail: tl.tensor, BLOCK: tl.conste
         depth = tl.where(below <= tail, depth - stride, depth)
         stride /= 2
     return depth
-
-
-@triton.jit
-def _share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.ceil(mass.to(tl.float64) * nucleus).to(tl.int64), 1)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.draw import best_token, race_all_words, race_listed_words, race_tokens
-from atom_fast.kernels.edge import Lists, find_edge
+from atom_fast.kernels.edge import Lists, best_scores, find_edge
 from atom_fast.kernels.noise import Dice
-from atom_fast.kernels.ranking import LOWEST, UNIT, key_score, key_token, make_key
+from atom_fast.kernels.ranking import UNIT
 from atom_fast.kernels.selection import Softmax
 from atom_fast.kernels.workspace import (
     DRAW,
@@ -92,12 +92,9 @@ def finish(
 @triton.jit
 def _draw(row: Row, lists: Lists, TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the verdict, the token and its log-probability."""
-    best = tl.full((), -(2**63), tl.int64)
+    top = tl.full((), -INF, tl.float32)
     for start in range(0, row.words, TILES.words):
-        words = start + tl.arange(0, TILES.words)
-        scores = tl.load(row.best + words, mask=words < row.words, other=-INF)
-        best = tl.maximum(best, tl.max(make_key(scores, words)))
-    top = key_score(best)
+        top = tl.maximum(top, tl.max(best_scores(row, start + tl.arange(0, TILES.words))))
 
     verdict, token, logprob = DRAW, 0, 0.0
     if top == INF:
@@ -105,7 +102,7 @@ def _draw(row: Row, lists: Lists, TILES: tl.constexpr) -> tuple[tl.tensor, tl.te
     elif top == -INF:
         verdict = failure("NO_ALLOWED_TOKEN")
     elif int_field(row.plan, "top_k") == 1:
-        verdict, token = FORCED, best_token(row, key_token(best))
+        verdict, token = FORCED, best_token(row, top, TILES.words)
     else:
         softmax = Softmax(top, double_field(row.plan, "scale").to(tl.float32))
         seed, step = tl.load(row.plan + field("seed")), tl.load(row.plan + field("step"))

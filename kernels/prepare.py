@@ -22,6 +22,7 @@ from atom_fast.kernels.workspace import (
     double_field,
     failure,
     field,
+    has_bit,
     int_field,
     load_logits,
     open_row,
@@ -124,16 +125,17 @@ def _start_bit_sets(
     BLOCK: tl.constexpr,
 ) -> None:
     has_fixed = int_field(header, "has_permitted") != 0
-    last_word_bits = ~(-1 << (row.vocab_size % WORD))
-    for start in range(0, row.words, BLOCK):
+    whole_words, last_word_bits = row.vocab_size // WORD, ~(-1 << row.vocab_size % WORD)
+    for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
         live = words < row.words
         given = tl.load(given_mask + words, mask=live & (words < given_words), other=0)
         allowed = tl.load(fixed_mask + words, mask=live & has_fixed, other=-1)
         allowed &= tl.where(given_words < 0, -1, given)
-        whole = words < row.vocab_size // WORD
-        tl.store(row.allowed + words, tl.where(whole, allowed, allowed & last_word_bits), mask=live)
-        tl.store(row.edited + words, tl.where(whole, 0, last_word_bits), mask=live)
+        ragged = tl.where(words == whole_words, last_word_bits, 0)
+        allowed &= tl.where(words < whole_words, -1, ragged)
+        tl.store(row.allowed + words, allowed, mask=words < row.word_room)
+        tl.store(row.edited + words, ragged, mask=words < row.word_room)
 
 
 @triton.jit
@@ -218,7 +220,7 @@ def _edit_scores(
             is_bias = (numbers >= seen) & (numbers < seen + biased)
             bias = tl.load(entries + 2 * (numbers - seen) + 1, mask=is_bias, other=0)
             # A masked token is not counted, so no penalty can turn its -inf into NaN.
-            is_open = (allowed & (1 << (tokens & 31))) != 0
+            is_open = has_bit(allowed, tokens & 31)
             tl.atomic_add(row.counts + places, 1, mask=is_open & (numbers < seen), sem="relaxed")
             tl.store(row.biases + places, bias.to(tl.float32, bitcast=True), mask=is_bias)
             tl.store(row.scores + places, tl.where(is_open, raw, -INF), mask=live)
@@ -245,9 +247,9 @@ def _mentioned_tokens(
 @triton.jit
 def _rank_words(row: Row, BLOCK: tl.constexpr) -> tl.tensor:
     edits = 0
-    for start in range(0, row.words, BLOCK):
+    for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
-        live = words < row.words
+        live = words < row.word_room
         counts = count_bits(tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg"))
         tl.store(row.rank + words, edits + tl.cumsum(counts, 0) - counts, mask=live)
         edits += tl.sum(counts)

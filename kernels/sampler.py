@@ -28,7 +28,7 @@ class TritonBackend:
         self._variants: dict[tuple[torch.dtype, bool], Variant] = {}
         words = words_for(state.vocab_size)
         self._word_room = _round_up(words, ROOM_MULTIPLE)
-        self._scan_tiles = triton.cdiv(words, self.tiles.scan_words)
+        self._scan_tiles = triton.cdiv(self._word_room, self.tiles.scan_words)
         self._finishers = 2
         if not INTERPRETED:
             self._finishers *= torch.cuda.get_device_properties(state.device).multi_processor_count

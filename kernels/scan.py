@@ -41,7 +41,7 @@ def scan(
         index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
     )  # fmt: skip
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
-    live = words < row.words
+    live = words < word_room
     edits, top_k = int_field(row.plan, "edits"), int_field(row.plan, "top_k")
     scale = double_field(row.plan, "scale").to(tl.float32)
     if int_field(row.plan, "verdict") == DRAW:

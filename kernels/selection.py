@@ -1,7 +1,9 @@
-"""Finds where a running count or mass, taken best first, reaches a target. Nothing is sorted.
+"""Finds where a running count or mass, taken best first, reaches a target.
 
 A round measures a few pivots against the list and keeps what lies between the two that enclose
-the target. Once the list is short, every key is a pivot. Keys are distinct, so ties cost nothing.
+the target. Only a short list is ever put in order. Keys are distinct, so ties cost nothing.
+
+Shortened lists go to `spare`, which may be the list itself.
 """
 
 from typing import NamedTuple
@@ -9,8 +11,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from atom_fast.kernels.lists import append, by_words
 from atom_fast.kernels.ranking import HIGHEST, LOWEST, fixed, key_score, weight
-from atom_fast.kernels.workspace import WORD, bits_below, count_bits
+
+_NO_KEY = tl.constexpr(LOWEST.value - 1)  # A score of -inf.
 
 
 class Softmax(NamedTuple):
@@ -29,26 +33,45 @@ def select(
     BY_MASS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key that, with those above it, measures `target`; `floor` if that is higher.
-
-    Shortened lists go to `spare`, which may be `keys` itself.
-    """
+    """The highest key that, with those above it, measures `target`; `floor` if that is higher."""
     while count > TILES.short_list:
         spread = (2 * tl.arange(0, TILES.pivots) + 1) * count // (2 * TILES.pivots)
         pivots = tl.load(keys + spread)
-        reach = _reach(keys, count, pivots, softmax, BY_MASS, TILES.pairs // TILES.pivots)
+        reach = _reach(keys, count, pivots, softmax, BY_MASS, TILES)
         enough = reach >= target
         floor = tl.maximum(floor, tl.max(tl.where(enough, pivots, LOWEST)))
         ceiling = tl.min(tl.where(enough, HIGHEST, pivots))
         target -= tl.max(tl.where(enough, 0, reach))
         count = _keep_between(keys, count, spare, floor, ceiling, TILES.keys)
         keys = spare
-    places = tl.arange(0, TILES.short_list)
-    pivots = tl.load(keys + places, mask=places < count, other=LOWEST)
-    reach = _reach(keys, count, pivots, softmax, BY_MASS, TILES.pairs // TILES.short_list)
-    floor = tl.maximum(floor, tl.max(tl.where(reach >= target, pivots, LOWEST)))
-    tl.debug_barrier()  # The caller may reuse the lists.
-    return floor
+    if BY_MASS:
+        short = _best_first(keys, count, TILES)
+        reach = tl.cumsum(_key_mass(short, softmax), 0)
+    else:
+        short, above = _keys_above(keys, count, TILES)
+        reach = above + 1
+    return tl.maximum(floor, tl.max(tl.where(reach >= target, short, LOWEST)))
+
+
+@triton.jit
+def select_top_k_and_nucleus(
+    keys: tl.tensor,
+    count: tl.tensor,
+    top_k: tl.tensor,
+    nucleus: tl.tensor,
+    softmax: Softmax,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """Both filters on a list that is short already, for the price of one."""
+    short = _best_first(keys, count, TILES)
+    masses = tl.where(tl.arange(0, TILES.short_list) < top_k, _key_mass(short, softmax), 0)
+    target = share(tl.sum(masses), nucleus)
+    return tl.max(tl.where(tl.cumsum(masses, 0) >= target, short, LOWEST))
+
+
+@triton.jit
+def share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.ceil(mass.to(tl.float64) * nucleus).to(tl.int64), 1)
 
 
 @triton.jit
@@ -57,15 +80,42 @@ def mass_from(
 ) -> tl.tensor:
     masses = tl.zeros((BLOCK,), tl.int64)
     for start in range(0, count, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        found = tl.load(keys + places, mask=places < count, other=LOWEST - 1)
+        found = _load_keys(keys, count, start + tl.arange(0, BLOCK))
         masses += tl.where(found >= floor, _key_mass(found, softmax), 0)
     return tl.sum(masses)
 
 
 @triton.jit
+def _load_keys(keys: tl.tensor, count: tl.tensor, places: tl.tensor) -> tl.tensor:
+    return tl.load(keys + places, mask=places < count, other=_NO_KEY)
+
+
+@triton.jit
 def _key_mass(keys: tl.tensor, softmax: Softmax) -> tl.tensor:
     return fixed(weight(key_score(keys), softmax.top, softmax.scale))
+
+
+@triton.jit
+def _keys_above(
+    keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A short list, and for each of its keys how many are higher."""
+    short = _load_keys(keys, count, tl.arange(0, TILES.short_list))
+    above = tl.zeros_like(short).to(tl.int32)
+    for start in range(0, count, TILES.rivals):
+        rivals = _load_keys(keys, count, start + tl.arange(0, TILES.rivals))
+        above += tl.sum((rivals[:, None] > short[None, :]).to(tl.int32), 0)
+    tl.debug_barrier()  # The list may now be written over.
+    return short, above
+
+
+@triton.jit
+def _best_first(keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    places = tl.arange(0, TILES.short_list)
+    short, above = _keys_above(keys, count, TILES)
+    tl.store(keys + above, short, mask=places < count)
+    tl.debug_barrier()
+    return _load_keys(keys, count, places)
 
 
 @triton.jit
@@ -75,19 +125,21 @@ def _reach(
     pivots: tl.tensor,
     softmax: Softmax,
     BY_MASS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> tl.tensor:
     """For each pivot, the count or mass of the keys from it up."""
-    reach = tl.zeros((BLOCK, pivots.shape[0]), tl.int64 if BY_MASS else tl.int32)
-    for start in range(0, count, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        found = tl.load(keys + places, mask=places < count, other=LOWEST - 1)
-        within = found[:, None] >= pivots[None, :]
+    # A thread owns a column, so that nothing crosses threads before the last sum.
+    COLUMNS: tl.constexpr = TILES.short_list
+    block = tl.arange(0, TILES.keys // COLUMNS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    reach = tl.zeros((pivots.shape[0], COLUMNS), tl.int64 if BY_MASS else tl.int32)
+    for start in range(0, count, TILES.keys):
+        found = _load_keys(keys, count, start + block)
+        within = found[None, :, :] >= pivots[:, None, None]
         if BY_MASS:
-            reach += tl.where(within, _key_mass(found, softmax)[:, None], 0)
+            reach += tl.sum(tl.where(within, _key_mass(found, softmax)[None, :, :], 0), 1)
         else:
-            reach += within.to(tl.int32)
-    return tl.sum(reach, 0)
+            reach += tl.sum(within.to(tl.int32), 1)
+    return tl.sum(reach, 1)
 
 
 @triton.jit
@@ -101,30 +153,8 @@ def _keep_between(
 ) -> tl.tensor:
     total = 0
     for start in range(0, count, BLOCK):
-        places = start + by_words(BLOCK)
-        found = tl.load(keys + places, mask=places < count, other=LOWEST)
+        found = _load_keys(keys, count, start + by_words(BLOCK))
         tl.debug_barrier()  # In place, a block is read whole before it is written over.
         total = append(kept, total, found, (found > floor) & (found < ceiling))
     tl.debug_barrier()
     return total
-
-
-@triton.jit
-def by_words(COUNT: tl.constexpr) -> tl.tensor:
-    """0 to COUNT - 1 in the shape that `append` takes."""
-    return tl.arange(0, COUNT // WORD)[:, None] * WORD + tl.arange(0, WORD)[None, :]
-
-
-@triton.jit
-def append(items: tl.tensor, count: tl.tensor, values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """Adds the chosen of [n, 32] values to a list, in order, and returns its new length.
-
-    Going through one word of bits for each 32 keeps the scan across threads short.
-    """
-    lanes = tl.arange(0, WORD)[None, :]
-    bits = tl.sum(tl.where(chosen, 1 << lanes, 0), 1)
-    sizes = count_bits(bits)
-    starts = count + tl.cumsum(sizes, 0) - sizes
-    places = starts[:, None] + bits_below(bits[:, None], lanes)
-    tl.store(items + places, values, mask=(bits[:, None] & (1 << lanes)) != 0)
-    return count + tl.sum(sizes)

@@ -24,14 +24,15 @@ class Tiles:
     bit_words: int = 4096  # prepare: words of the bit sets
     scan_words: int = 128  # scan: words of logits
     words: int = 4096  # finish: summaries of words
-    visit: int = 128  # finish: words whose logits are read again
+    hands: int = 128  # finish: groups of words that give top-k its floor
+    visit: int = 64  # finish: words whose logits are read again
     keys: int = 1024  # finish: candidates
-    short_list: int = 128  # finish: candidates that are all compared with each other
-    pivots: int = 16  # finish: pivots for a longer list
-    pairs: int = 4096  # finish: comparisons
+    pivots: int = 8  # finish: pivots for a long list of candidates
+    short_list: int = 256  # finish: candidates that are all compared with each other
+    rivals: int = 16  # finish: of those, how many at a time
     prepare_warps: int = 16
     scan_warps: int = 4
-    finish_warps: int = 16
+    finish_warps: int = 8
 
 
 class Variant(NamedTuple):

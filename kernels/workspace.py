@@ -38,6 +38,7 @@ class Row(NamedTuple):
     column_stride: tl.tensor
     vocab_size: tl.tensor
     words: tl.tensor
+    word_room: tl.tensor  # words, padded so that the summaries load as whole vectors
     plan: tl.tensor
     allowed: tl.tensor
     edited: tl.tensor
@@ -84,6 +85,7 @@ def open_row(
         1 if ALIGNED else column_stride,
         vocab_size,
         (vocab_size + WORD - 1) // WORD,
+        word_room,
         start.to(tl.pointer_type(tl.int64)),
         by_word,
         by_word + word_room,
@@ -118,7 +120,13 @@ def count_bits(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bits_below(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    return count_bits(word & ~(-1 << lane))
+    return count_bits(word << 1 << (~lane & 28) << (~lane & 3))
+
+
+@triton.jit
+def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    # A thread's lanes come in fours, so the second shift is a constant and costs no register.
+    return ((word >> (lane & 28)) & (1 << (lane & 3))) != 0
 
 
 @triton.jit
@@ -137,7 +145,7 @@ def masked_logits(row: Row, words: tl.tensor, live: tl.tensor, bits: tl.tensor) 
     lanes = tl.arange(0, WORD)[None, :]
     whole = live & (words < row.vocab_size // WORD)
     logits = load_logits(row, words[:, None] * WORD + lanes, whole[:, None])
-    return tl.where((bits[:, None] & (1 << lanes)) != 0, logits, -INF)
+    return tl.where(has_bit(bits[:, None], lanes), logits, -INF)
 
 
 @triton.jit
@@ -151,5 +159,5 @@ def word_scores(row: Row, words: tl.tensor, live: tl.tensor) -> tl.tensor:
     if edits > 0:
         lanes = tl.arange(0, WORD)[None, :]
         places = rank + bits_below(edited, lanes)
-        scores = tl.load(row.scores + places, mask=(edited & (1 << lanes)) != 0, other=scores)
+        scores = tl.load(row.scores + places, mask=has_bit(edited, lanes), other=scores)
     return scores
