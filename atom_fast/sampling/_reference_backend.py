@@ -39,9 +39,10 @@ class ReferenceBackend:
                 state.history[row, header["length"]] = token
                 header["length"] += 1
                 header["step"] += 1
-            out[index] = token
+            # Through NumPy, which unlike torch may write to a tensor made in inference mode.
+            out.numpy()[index] = token
             if logprobs is not None:
-                logprobs.detach()[index] = logprob
+                logprobs.detach().numpy()[index] = logprob
         return True
 
     def probabilities(
@@ -64,7 +65,7 @@ class ReferenceBackend:
         header = state.headers()[row]
         try:
             return reference.probabilities(
-                logits[index].detach().float().numpy(),
+                logits[index].float().numpy(force=True),
                 state.params[row],
                 state.history[row, : header["length"]].tolist(),
                 int(header["step"]),

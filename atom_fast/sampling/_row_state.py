@@ -50,7 +50,6 @@ class RowState:
         self.params = [row.params for row in rows]
         self.max_history = max_history
         self.max_entries = max_entries
-        self.generation = 0  # Goes up when a table moves, so backends may cache addresses.
         self._bound = HistoryBound()
         self._spare = _SPARE_HISTORY[device.type]
 
@@ -193,7 +192,6 @@ class RowState:
     def _widened(self, table: torch.Tensor, columns: int) -> torch.Tensor:
         wider = self._table(columns, *table.shape[2:])
         wider[:, : table.shape[1]] = table
-        self.generation += 1
         return wider
 
     def _table(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:

@@ -120,6 +120,12 @@ def test_strides_do_not_matter(backend, layout):
         assert torch.equal(logits, before)
 
 
+def test_a_view_that_torch_negates_lazily(backend):
+    logits = (backend.tensor([[1, 2, 3]]) * 1j).conj().imag
+    assert logits.is_neg()
+    assert backend.sample(logits, Params(temperature=0)) == [0]
+
+
 @pytest.mark.parametrize("layout", ["padded", "every_other", "transposed", "expanded_row"])
 def test_bitmask_strides_do_not_matter(backend, layout):
     bitmask = LAYOUTS[layout](backend.bitmask([[3, 40], [5, 69]], 70))

@@ -160,6 +160,13 @@ def test_a_sampler_crosses_inference_mode_both_ways(backend):
     assert saved(sampler, "history") == [[1]]
 
 
+def test_outputs_made_in_inference_mode_work_outside_it(backend):
+    with torch.inference_mode():
+        out, logprobs = backend.indices([7]), backend.tensor([7])
+    backend.sampler(GREEDY, 2).step(backend.tensor([[0, 1]]), out=out, logprobs_out=logprobs)
+    assert (out.tolist(), logprobs.tolist()) == ([1], [0])
+
+
 @pytest.mark.parametrize("default", [torch.float64, torch.bfloat16], ids=str)
 def test_the_default_dtype_does_not_matter(backend, default):
     logits = backend.tensor(scrambled(1, 70))

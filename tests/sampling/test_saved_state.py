@@ -79,6 +79,13 @@ def test_a_state_is_a_snapshot(backend):
     assert saved(sampler, "history") == [[7], [5, 6, 1]]
 
 
+def test_a_loaded_row_keeps_its_stream_through_reset(backend):
+    resumed = backend.sampler([PARAMS, PARAMS], SIZE)
+    resumed.load_state_dict(under_way(backend).state_dict())
+    resumed.reset(1)
+    assert saved(resumed, "stream") == [0, 1]
+
+
 def test_an_unchecked_failure_is_saved(backend):
     sampler, resumed = under_way(backend, strict=False), under_way(backend)
     sampler.step(backend.tensor([[NAN] * SIZE]), slots=backend.indices([1]))

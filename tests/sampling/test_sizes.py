@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from atom_fast import SamplingError
+from atom_fast import Sampler, SamplingError
 from atom_fast import SamplingParams as Params
 from atom_fast._rows import Failure
 from tests.sampling.helpers import assert_distribution, decode, saved, scrambled, softmax
@@ -120,6 +120,27 @@ def test_history_grows_as_needed(backend):
         else:
             sampler.step(logits)
     assert saved(sampler, "history") == [list(range(size)) * rounds]
+
+
+@pytest.mark.parametrize("steps_before", [0, 700])
+def test_a_history_given_midway_keeps_growing(backend, steps_before):
+    sampler = backend.sampler(Params(), 5)
+    for _ in range(steps_before):
+        sampler.accept([0])
+    sampler.reset(0, history=[1] * 2100)
+    # Enough to use up the room that the reset made, on a GPU too.
+    steps = 6300 if backend.device == "cuda" else 2300
+    for _ in range(steps):
+        sampler.accept([2])
+    assert saved(sampler, "history") == [[1] * 2100 + [2] * steps]
+
+
+def test_rows_that_keep_restarting_do_not_grow_the_history():
+    sampler, logits = Sampler(Params(seed=0), 5), torch.zeros(1, 5)
+    for _ in range(200):
+        decode(sampler, logits, 100)
+        sampler.reset(0)
+    assert sampler._state.history_capacity < 4000
 
 
 def test_a_full_history_fails_only_its_row(backend):
