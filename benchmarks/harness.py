@@ -21,6 +21,11 @@ def at_least(speedup: float, versus: str) -> Target:
     return {"versus": versus, "at_least": speedup}
 
 
+def within_microseconds(limit: float) -> Target:
+    """Ours may take this long for each unit of work. Only a named GPU makes that meaningful."""
+    return {"microseconds": limit}
+
+
 def measure(
     benchmark: Any,
     function: Callable[[Any], object],

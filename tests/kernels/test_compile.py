@@ -1,0 +1,40 @@
+"""The interpreter takes code that the compiler refuses, and hides how a GPU would round."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_every_variant_compiles_well(arch, dtype):
+    command = ["-m", "benchmarks.kernel_resources", "--json", "--jobs=1"]
+    result = subprocess.run(
+        [sys.executable, *command, f"--arch={arch}", f"--dtype={dtype}"],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    found = {(each["kernel"], each["aligned"]): each for each in json.loads(result.stdout)}
+    assert len(found) == 8
+    assert {name: each["spilled_bytes"] for name, each in found.items()} == dict.fromkeys(found, 0)
+
+    # Only the logits are loaded as vectors in the scan.
+    assert "ld.global.v4.b32" in found["scan", True]["instructions"]
+    assert "ld.global.v4.b32" not in found["scan", False]["instructions"]
+
+    for aligned in (True, False):
+        arithmetic = {
+            instruction
+            for instruction in found["prepare", aligned]["instructions"]
+            if instruction.startswith(("add", "sub", "mul", "div", "fma", "mad", "rcp"))
+            and ".f32" in instruction
+        }
+        # An explicit rounding mode also forbids the assembler to fuse.
+        assert arithmetic == {"add.rn.f32", "sub.rn.f32", "mul.rn.f32", "div.rn.f32"}
