@@ -30,6 +30,8 @@ class Stepper:
         self._backend = make_backend(self.state, fill_token)
         self._through_cpu = home != device
         self._slots_on_host = home.type == "cpu"
+        # Quicker than torch.empty, which has a type and a device to parse.
+        self._new_tokens = torch.empty(0, dtype=torch.int64, device=device).new_empty
 
     def step(
         self,
@@ -41,7 +43,7 @@ class Stepper:
     ) -> torch.Tensor:
         count, logits, bitmask, slots = self._inputs(logits, bitmask, slots)
         if out is None:
-            out = torch.empty(count, dtype=torch.int64, device=self.device)
+            out = self._new_tokens(count)
         else:
             tensors.check_output("out", out, torch.int64, count, self.device)
         if logprobs_out is not None:

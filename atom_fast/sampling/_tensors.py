@@ -42,7 +42,7 @@ def checked_bitmask(bitmask: torch.Tensor, rows: int, device: torch.device) -> t
     found = check_tensor("bitmask", bitmask, (torch.int32,), 2, device)[0]
     if found != rows:
         refuse_rows("bitmask", found, rows)
-    return bitmask if bitmask.stride(1) == 1 else bitmask.contiguous()
+    return bitmask if bitmask.stride()[1] == 1 else bitmask.contiguous()
 
 
 def checked_indices(name: str, values: Any, device: torch.device) -> torch.Tensor:
@@ -52,6 +52,10 @@ def checked_indices(name: str, values: Any, device: torch.device) -> torch.Tenso
 
 def check_host_slots(slots: list[int], state_rows: int) -> None:
     """On a GPU the kernels make these checks, and report through the status."""
+    named = set(slots) - {-1}
+    in_range = not named or (min(named) >= 0 and max(named) < state_rows)
+    if in_range and len(named) + slots.count(-1) == len(slots):
+        return
     for slot, uses in Counter(slots).items():
         integer("a value in slots", slot, -1, state_rows - 1)
         if uses > 1 and slot >= 0:
@@ -64,5 +68,5 @@ def check_output(
     found = check_tensor(name, output, (dtype,), 1, device)[0]
     if found != rows:
         refuse_rows(name, found, rows)
-    if rows > 1 and output.stride(0) == 0:
+    if rows > 1 and output.stride()[0] == 0:
         raise ValueError(f"{name} is expanded: its rows share one element")
