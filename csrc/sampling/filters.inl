@@ -85,7 +85,7 @@ inline std::size_t keep_until(Edge edge, float* candidates, std::size_t count) {
   return kept + ties;
 }
 
-// Ties go to the lower ids: finds the last one that the edge takes.
+// Ties go to the lower ids: finds the last one that the edge takes. Words left empty are dropped.
 inline Cut cut_at(Edge edge, const Scores& scores, Words& words) {
   words.drop_below(edge.score);
   for (std::size_t index = 0; index < words.count; ++index) {
@@ -95,7 +95,11 @@ inline Cut cut_at(Edge edge, const Scores& scores, Words& words) {
       tied |= lane_bits(word.parts[part] == edge.score) << part * kLanes;
     }
     for (; tied; tied &= tied - 1) {
-      if (--edge.ties == 0) return {edge.score, words.ids[index] * kWord + __builtin_ctz(tied)};
+      if (--edge.ties) continue;
+      Words later{words.ids + index + 1, words.maxima + index + 1, words.count - index - 1};
+      later.drop_below(std::nextafter(edge.score, kInfinity));
+      words.count = index + 1 + later.count;
+      return {edge.score, words.ids[index] * kWord + __builtin_ctz(tied)};
     }
   }
   return {edge.score};
