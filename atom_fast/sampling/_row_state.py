@@ -58,7 +58,8 @@ class RowState:
         self.permitted = self._table(words_for(vocab_size))
         # A column more than the capacity, so that no table is empty.
         self.history = self._table((max_history or 0) + 1)
-        self.entries = self._table((max_entries or 0) + 1, 2)
+        entries = _SPARE_ENTRIES[device.type] if max_entries is None else max_entries
+        self.entries = self._table(entries + 1, 2)
         self.write(0, rows)
 
     @property
@@ -89,11 +90,11 @@ class RowState:
         fields["stream"] = [row.stream for row in rows]
 
         span = slice(first, first + len(rows))
-        _upload(self.header[span], header)
-        _upload(self.permitted[span], permitted)
-        _upload(self.history[span, :longest], history)
-        _upload(self.entries[span, :most_entries], entries)
-        _upload(self.status[span], np.array([row.status for row in rows], np.int32))
+        _upload(self.header, span, header)
+        _upload(self.permitted, span, permitted)
+        _upload(self.history, np.s_[span, :longest], history)
+        _upload(self.entries, np.s_[span, :most_entries], entries)
+        _upload(self.status, span, np.array([row.status for row in rows], np.int32))
         self.params[span] = [row.params for row in rows]
         self._bound.include(longest)
 
@@ -165,7 +166,7 @@ class RowState:
 
     def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
         key = np.array([seed, 0], np.uint64).view(np.int64)
-        _upload(self.header[row, FIELD["seed"] : FIELD["stream"] + 1], key)
+        _upload(self.header, np.s_[row, FIELD["seed"] : FIELD["stream"] + 1], key)
         self.params[row] = params
 
     def fit(self, history: int, entries: int) -> None:
@@ -195,10 +196,17 @@ class RowState:
         return wider
 
     def _table(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-        # A tensor made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            return torch.zeros((self.rows + 1, *shape), dtype=dtype, device=self.device)
+        if torch.is_inference_mode_enabled():
+            # A tensor made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                return self._table(*shape, dtype=dtype)
+        return torch.zeros((self.rows + 1, *shape), dtype=dtype, device=self.device)
 
 
-def _upload(target: torch.Tensor, values: NDArray[np.integer]) -> None:
-    target.copy_(torch.from_numpy(values), non_blocking=True)
+def _upload(
+    table: torch.Tensor, where: slice | tuple[int | slice, slice], values: NDArray[np.integer]
+) -> None:
+    if table.is_cpu:
+        table.numpy()[where] = values  # Several times quicker, and `sample` does it at each call.
+    else:
+        table[where].copy_(torch.from_numpy(values), non_blocking=True)

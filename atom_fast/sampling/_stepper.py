@@ -101,7 +101,8 @@ class Stepper:
             slots = self.checked_slots(slots, count)
         elif count != state.rows:
             raise ValueError(
-                f"logits has {count} rows, but the sampler has {state.rows}: pass slots to step some"
+                f"logits has {count} rows, but the sampler has {state.rows}: "
+                "pass slots to step some"
             )
         if bitmask is not None:
             bitmask = tensors.checked_bitmask(bitmask, count, self.device)

@@ -1,5 +1,7 @@
 """Checks of plain arguments. Each error names the argument."""
 
+import array
+import contextlib
 import math
 import numbers
 import operator
@@ -91,6 +93,11 @@ def counts(name: str, values: Any, rows: int) -> list[int]:
 
 def token_ids(name: str, values: Any, vocab_size: int) -> NDArray[np.int32]:
     listed = items(name, values)
-    if not all(type(token) is int and 0 <= token < vocab_size for token in listed):
-        listed = [integer(f"a token id in {name}", token, 0, vocab_size - 1) for token in listed]
+    if set(map(type, listed)) <= {int}:
+        # Histories are long, so plain integers are checked in bulk.
+        with contextlib.suppress(OverflowError):
+            tokens = np.frombuffer(array.array("I", listed), np.uint32)
+            if not listed or tokens.max() < vocab_size:
+                return tokens.view(np.int32)
+    listed = [integer(f"a token id in {name}", token, 0, vocab_size - 1) for token in listed]
     return np.array(listed, dtype=np.int32)
