@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 KINDS = ("real", "peaked", "flat")
-MODEL = "distilbert/distilgpt2"
 
 _CACHE = Path(__file__).parents[1] / ".cache" / "distilgpt2-logits.npy"
 _PASSAGES = 16
@@ -42,12 +41,15 @@ def make_logits(kind: str, rows: int, vocab_size: int, seed: int = 0) -> torch.T
 def load_model():
     """The model and its tokenizer. Raises ModelUnavailable."""
     try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        # Imported late: the command's package needs click, and the cached logits do not.
+        from atom_fast.cli import _hub
 
-        tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        return AutoModelForCausalLM.from_pretrained(MODEL).eval(), tokenizer
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ModelUnavailable(f"{MODEL} cannot be loaded: {error}") from error
+        try:
+            return _hub.load_model()
+        except _hub.HubUnreachable as error:
+            raise ModelUnavailable(f"{_hub.MODEL} cannot be fetched: {error}") from error
+    except ImportError as error:
+        raise ModelUnavailable(f"the model cannot be loaded: {error}") from error
 
 
 def passages(tokenizer, count: int, length: int) -> torch.Tensor:
