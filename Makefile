@@ -1,12 +1,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.inl')
+RESULTS := build/results
 
-.PHONY: test lint build demo
+NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.inl')
+CHECKS := $(basename $(notdir $(wildcard tests/native/check_*.cpp)))
+CHECK_FLAGS := -std=c++17 -O2 -ffp-contract=off -pthread -Wall -Wno-psabi -Icsrc
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+ARM_CXX ?= aarch64-linux-gnu-g++
+ARM_RUN ?= qemu-aarch64
+
+.PHONY: test demo lint build bench report gpu-check sanitize neon-check oldest-triton
 
 test: lint build
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+demo: build
+	$(BIN)/atom-fast demo
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
@@ -17,10 +27,60 @@ lint: $(VENV)/ready
 build: $(VENV)/ready
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-demo: build
-	$(BIN)/atom-fast demo
-
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+bench: build
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	mkdir -p $(RESULTS)
+	$(BIN)/python -m pytest benchmarks -q -k 'not cuda' --benchmark-quiet \
+		--benchmark-json $(RESULTS)/cpu.json
+	$(BIN)/python -m benchmarks.report $(RESULTS)/cpu.json
+
+# Rewrites the tables and the chart from whichever results are there, and keeps the others.
+report: $(VENV)/ready
+	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/*.json)
+
+# Uses $(PYTHON) as it is and installs nothing, so it needs no network.
+GPU_WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+gpu-check:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m benchmarks.kernel_resources
+	$(PYTHON) -m pytest -q $(GPU_WORKERS) -k 'triton or cuda or kernels' \
+		tests/kernels tests/sampling tests/test_docs.py
+	mkdir -p $(RESULTS)
+	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py --benchmark-quiet \
+		--benchmark-json $(RESULTS)/gpu.json
+	$(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json
+
+# The stand-alone checks, then the Python tests on a copy of the package with a sanitized extension.
+# Python itself leaks at exit, so only the stand-alone checks look for leaks.
+sanitize: $(VENV)/ready $(CHECKS:%=build/sanitize/%)
+	for check in $(CHECKS); do build/sanitize/$$check || exit; done
+	rm -rf build/sanitize/tree
+	CPPFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BIN)/python setup.py --quiet \
+		build --build-lib build/sanitize/tree --build-temp build/sanitize/objects
+	cp -r tests pyproject.toml build/sanitize/tree
+	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q -n 2 --capture=sys -k 'not triton' \
+		tests/atoms tests/sampling
+
+neon-check: $(CHECKS:%=build/neon/%)
+	for check in $^; do $(ARM_RUN) $$check || exit; done
+
+build/sanitize/check_%: $(NATIVE)
+	mkdir -p $(@D)
+	$(CXX) $(CHECK_FLAGS) $(SANITIZERS) -g tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp -o $@
+
+build/neon/check_%: $(NATIVE)
+	mkdir -p $(@D)
+	$(ARM_CXX) $(CHECK_FLAGS) -static tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp -o $@
+
+# Triton 3.6's interpreter fails on loops with run-time bounds under NumPy 2.4.
+oldest-triton: build
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/oldest triton==3.6.0 'numpy<2.4'
+	PYTHONPATH=$(abspath build/oldest) $(BIN)/python -m pytest -n 2 tests/kernels

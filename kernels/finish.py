@@ -9,6 +9,7 @@ import triton.language as tl
 
 from atom_fast.kernels.draw import best_token, race_all_words, race_listed_words, race_tokens
 from atom_fast.kernels.edge import Lists, best_scores, find_edge
+from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.noise import Dice
 from atom_fast.kernels.ranking import UNIT
 from atom_fast.kernels.selection import Softmax
@@ -36,13 +37,7 @@ def list_size(word_room: int) -> int:
 
 @triton.jit
 def finish(
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    vocab_size: tl.tensor,
-    workspace: tl.tensor,
-    word_room: tl.tensor,
-    edit_room: tl.tensor,
+    batch: tl.tuple,
     rows: tl.tensor,
     lists_offset: tl.tensor,
     headers: tl.tensor,
@@ -56,14 +51,15 @@ def finish(
     logprobs_stride: tl.tensor,  # -1 for none
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_launch(OVERLAP)
+    workspace, word_room = batch[4], batch[5]
     mine = workspace + lists_offset + tl.program_id(0).to(tl.int64) * (1 + 2 * WORD) * word_room
     lists = Lists(mine, (mine + word_room).to(tl.pointer_type(tl.int64)), word_room * WORD)
     for turn in tl.range(tl.cdiv(rows - tl.program_id(0), tl.num_programs(0)), disable_licm=True):
         index = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
-        row = open_row(
-            index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
-        )  # fmt: skip
+        row = open_row(batch, index, ALIGNED)
         verdict, token = int_field(row.plan, "verdict"), int_field(row.plan, "token")
         state_row = tl.load(row.plan + field("state_row"))
         length, step = tl.load(row.plan + field("length")), tl.load(row.plan + field("step"))

@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -20,34 +22,61 @@ class Argument(NamedTuple):
     multiple_of: int = 1  # in bytes for a pointer
 
 
+@triton.jit
+def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
+    """From Hopper on, a launch may be set up while the one before still runs, and wait here.
+
+    The wait is the hardware's, and ends when that launch has finished and its writes are visible.
+    """
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
 class Kernel:
+    """The function's parameters are its arguments, some of them tuples, and then its constants."""
+
     def __init__(
         self,
         function: Any,
-        arguments: Mapping[str, Argument],
+        arguments: Mapping[str, Argument | list[Argument]],
         constants: Mapping[str, object],
         warps: int,
     ) -> None:
         self._function = function
-        self._arguments = arguments
-        self._constants = {n: constants[n] for n in function.arg_names if n in constants}
-        self._trailing = tuple(self._constants.values())
+        self._arguments = {n: arguments[n] for n in function.arg_names if n in arguments}
+        self._constant_names = function.arg_names[len(self._arguments) :]
+        self._constants = {**constants, "OVERLAP": False}
+        self._trailing = [self._constants[name] for name in self._constant_names]
         self._warps = warps
         self._compiled: Any = None
 
-    def compile(self, target: Any = None) -> Any:
-        names = self._function.arg_names
-        arguments = [self._arguments[name] for name in names if name not in self._constants]
-        types = [argument.type for argument in arguments] + ["constexpr"] * len(self._constants)
+    def compile(self, target: Any) -> Any:
+        signature: dict[str, object] = {}
+        paths: dict[tuple[int, ...], Argument] = {}
+        for index, (name, argument) in enumerate(self._arguments.items()):
+            if isinstance(argument, Argument):
+                signature[name], paths[index,] = argument.type, argument
+            else:
+                signature[name] = tuple(member.type for member in argument)
+                paths.update({(index, place): member for place, member in enumerate(argument)})
+        signature.update(dict.fromkeys(self._constant_names, "constexpr"))
         hints = {
-            (index,): [["tt.divisibility", argument.multiple_of]]
-            for index, argument in enumerate(arguments)
+            path: [["tt.divisibility", argument.multiple_of]]
+            for path, argument in paths.items()
             if argument.multiple_of > 1
         }
-        signature = dict(zip(names, types, strict=True))
-        source = ASTSource(self._function, signature, self._constants, hints)
         # Penalties are specified as separate float32 operations, so nothing may be fused.
         options = {"num_warps": self._warps, "num_stages": 1, "enable_fp_fusion": False}
+        constants = {name: self._constants[name] for name in self._constant_names}
+        if (
+            "OVERLAP" in constants
+            and target.backend == "cuda"
+            and target.arch >= 90
+            and constants["TILES"].overlap
+        ):
+            constants["OVERLAP"] = options["launch_pdl"] = True
+        source = ASTSource(self._function, signature, constants, hints)
         return triton.compile(source, target=target, options=options)
 
     def launch(self, programs: int, stream: int, *arguments: object) -> None:
@@ -57,11 +86,9 @@ class Kernel:
                 self._function[(programs,)](*arguments, *self._trailing)
             return
         if self._compiled is None:
-            self._compiled = self.compile()
+            self._compiled = self.compile(triton.runtime.driver.active.get_current_target())
         self._compiled[programs, 1, 1](*arguments, *self._trailing, stream=stream)
 
 
-# Given a tensor, Triton's launcher asks the driver about its address; given the address, it does not.
-address: Callable[[Any], object] = (
-    (lambda tensor: tensor.detach()) if INTERPRETED else (lambda tensor: tensor.data_ptr())
-)
+# Triton's launcher would ask the driver about a tensor's address. It takes a plain number as it is.
+address: Callable[[Any], object] = torch.Tensor.detach if INTERPRETED else torch.Tensor.data_ptr

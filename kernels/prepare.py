@@ -8,6 +8,7 @@ atomic operations land in L2.
 import triton
 import triton.language as tl
 
+from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
@@ -31,13 +32,7 @@ from atom_fast.kernels.workspace import (
 
 @triton.jit
 def prepare(
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    vocab_size: tl.tensor,
-    workspace: tl.tensor,
-    word_room: tl.tensor,
-    edit_room: tl.tensor,
+    batch: tl.tuple,
     headers: tl.tensor,
     histories: tl.tensor,
     history_stride: tl.tensor,
@@ -53,11 +48,11 @@ def prepare(
     history_limit: tl.tensor,
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_launch(OVERLAP)
     index = tl.program_id(0)
-    row = open_row(
-        index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
-    )  # fmt: skip
+    row = open_row(batch, index, ALIGNED)
     state_row, verdict = index.to(tl.int64), DRAW
     if slot_count > 0:
         state_row, verdict = _find_state_row(slots, slot_count, state_rows, TILES.history)

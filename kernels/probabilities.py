@@ -10,22 +10,14 @@ from atom_fast.kernels.workspace import DRAW, WORD, double_field, field, int_fie
 
 @triton.jit
 def probabilities(
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    vocab_size: tl.tensor,
-    workspace: tl.tensor,
-    word_room: tl.tensor,
-    edit_room: tl.tensor,
+    batch: tl.tuple,
     tiles: tl.tensor,
     distribution: tl.tensor,
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    row = open_row(
-        index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
-    )  # fmt: skip
+    row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
     tokens = words[:, None] * WORD + tl.arange(0, WORD)[None, :]
     if int_field(row.plan, "verdict") == DRAW:
@@ -35,5 +27,5 @@ def probabilities(
         shares /= double_field(row.plan, "total").to(tl.float32)
     else:
         shares = (tokens == int_field(row.plan, "token")).to(tl.float32)
-    mine = distribution + index.to(tl.int64) * vocab_size
-    tl.store(mine + tokens, shares, mask=tokens < vocab_size)
+    mine = distribution + index.to(tl.int64) * row.vocab_size
+    tl.store(mine + tokens, shares, mask=tokens < row.vocab_size)

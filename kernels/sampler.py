@@ -85,7 +85,7 @@ class TritonBackend:
         workspace = state.status.new_empty(lists_offset + finishers * list_size(self._word_room))
 
         kernels = self._variant(logits)
-        view = (
+        batch = (
             address(logits),
             *logits.stride(),
             vocab_size,
@@ -99,7 +99,7 @@ class TritonBackend:
         kernels.prepare.launch(
             rows,
             stream,
-            *view,
+            batch,
             *tables,
             address(state.entries),
             entry_stride,
@@ -109,11 +109,11 @@ class TritonBackend:
             *((no_int64, 0) if slots is None else (address(slots), rows)),
             _NO_LIMIT if out is None else history_stride - 1,
         )
-        kernels.scan.launch(rows * self._scan_tiles, stream, *view, self._scan_tiles)
+        kernels.scan.launch(rows * self._scan_tiles, stream, batch, self._scan_tiles)
         kernels.finish.launch(
             finishers,
             stream,
-            *view,
+            batch,
             rows,
             lists_offset,
             *tables,
@@ -124,7 +124,7 @@ class TritonBackend:
         )
         if distribution is not None:
             kernels.probabilities.launch(
-                rows * self._scan_tiles, stream, *view, self._scan_tiles, address(distribution)
+                rows * self._scan_tiles, stream, batch, self._scan_tiles, address(distribution)
             )
 
     def _variant(self, logits: torch.Tensor) -> Variant:

@@ -8,6 +8,7 @@ known yet.
 import triton
 import triton.language as tl
 
+from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.ranking import weight, word_sums
 from atom_fast.kernels.workspace import (
     DRAW,
@@ -25,23 +26,17 @@ _EDITS_AT_ONCE = tl.constexpr(4)
 
 @triton.jit
 def scan(
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    vocab_size: tl.tensor,
-    workspace: tl.tensor,
-    word_room: tl.tensor,
-    edit_room: tl.tensor,
+    batch: tl.tuple,
     tiles: tl.tensor,
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    follow_previous_launch(OVERLAP)
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    row = open_row(
-        index, logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room, ALIGNED
-    )  # fmt: skip
+    row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
-    live = words < word_room
+    live = words < row.word_room
     edits, top_k = int_field(row.plan, "edits"), int_field(row.plan, "top_k")
     scale = double_field(row.plan, "scale").to(tl.float32)
     if int_field(row.plan, "verdict") == DRAW:

@@ -33,6 +33,7 @@ class Tiles:
     prepare_warps: int = 16
     scan_warps: int = 4
     finish_warps: int = 8
+    overlap: bool = True
 
 
 class Variant(NamedTuple):
@@ -43,7 +44,6 @@ class Variant(NamedTuple):
 
 
 _INT32 = (
-    "vocab_size",
     "rows",
     "tiles",
     "state_rows",
@@ -56,16 +56,12 @@ _INT32 = (
 )
 _ARGUMENTS = {
     **dict.fromkeys(_INT32, Argument("i32")),
-    **dict.fromkeys(
-        ("column_stride", "bitmask_stride", "out_stride", "logprobs_stride"), Argument("i64")
-    ),
+    **dict.fromkeys(("bitmask_stride", "out_stride", "logprobs_stride"), Argument("i64")),
     **dict.fromkeys(
         ("histories", "entry_table", "permitted", "bitmask", "status"), Argument("*i32")
     ),
     **dict.fromkeys(("headers", "slots", "out"), Argument("*i64")),
     **dict.fromkeys(("logprobs", "distribution"), Argument("*fp32")),
-    **dict.fromkeys(("word_room", "edit_room"), Argument("i32", ROOM_MULTIPLE)),
-    "workspace": Argument("*i32", 16),
     "lists_offset": Argument("i64", ROOM_MULTIPLE),
 }
 
@@ -73,11 +69,16 @@ _ARGUMENTS = {
 @functools.cache
 def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int | None) -> Variant:
     """Aligned rows are contiguous and start on 16 bytes. A loaded kernel belongs to one device."""
-    arguments = {
-        **_ARGUMENTS,
-        "logits": Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1),
-        "row_stride": Argument("i64", 16 // dtype.itemsize if aligned else 1),
-    }
+    batch = [
+        Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1),  # logits
+        Argument("i64", 16 // dtype.itemsize if aligned else 1),  # row_stride
+        Argument("i64"),  # column_stride
+        Argument("i32"),  # vocab_size
+        Argument("*i32", 16),  # workspace
+        Argument("i32", ROOM_MULTIPLE),  # word_room
+        Argument("i32", ROOM_MULTIPLE),  # edit_room
+    ]
+    arguments: dict[str, Argument | list[Argument]] = {**_ARGUMENTS, "batch": batch}
     constants = {"ALIGNED": aligned, "TILES": tiles}
     return Variant(
         Kernel(prepare, arguments, constants, tiles.prepare_warps),

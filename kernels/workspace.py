@@ -65,17 +65,9 @@ def row_size(word_room: int, edit_room: int) -> int:
 
 
 @triton.jit
-def open_row(
-    index: tl.tensor,
-    logits: tl.tensor,
-    row_stride: tl.tensor,
-    column_stride: tl.tensor,
-    vocab_size: tl.tensor,
-    workspace: tl.tensor,
-    word_room: tl.tensor,
-    edit_room: tl.tensor,
-    ALIGNED: tl.constexpr,
-) -> Row:
+def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
+    """`batch` is the first argument of every kernel."""
+    logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room = batch
     wide_index = index.to(tl.int64)
     start = workspace + wide_index * (5 * word_room + 3 * edit_room + 2 * PLAN_FIELDS)
     by_word = start + 2 * PLAN_FIELDS
