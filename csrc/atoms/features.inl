@@ -17,6 +17,10 @@ inline void clear(float* floats, std::size_t count) {
 // A byte's share is stored each time it is met, and the last store is the right one: that is
 // cheaper than 256 divisions, most of them of zero.
 inline float histogram(Text packet, float* shares) {
+  if (packet.size == 1) {
+    shares[packet.bytes[0]] = 1;
+    return -0.0f;
+  }
   if (packet.size > CountTables::kLongest) return histogram_of_long_packet(packet, shares);
   alignas(kVectorBytes) std::uint8_t counts[256];
   clear(reinterpret_cast<float*>(counts), sizeof counts / sizeof(float));
@@ -35,8 +39,15 @@ inline float histogram(Text packet, float* shares) {
 }
 
 // The shares summed by low nibble.
-inline Context nibble_shares(const float* shares) {
+inline Context nibble_shares(Text packet, const float* shares) {
   Context sums;
+  if (packet.size == 1) {
+    static constexpr float kSlidingOne[31] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1};
+    for (std::size_t lane = 0; lane < 16; lane += kFloatLanes) {
+      store(&sums[lane], load<Floats>(kSlidingOne + 15 - packet.bytes[0] % 16 + lane));
+    }
+    return sums;
+  }
   for (std::size_t lane = 0; lane < 16; lane += kFloatLanes) {
     Floats parts[4];
     for (std::size_t part = 0; part < 4; ++part) {
@@ -60,19 +71,20 @@ inline void update_context(Context& context, const Context& nibbles) {
   }
 }
 
-inline double total(const FourDoubles& sums) { return (sums[0] + sums[2]) + (sums[1] + sums[3]); }
+[[gnu::always_inline]] inline double dot(const Context& left, const Context& right) {
+  FourDoubles products[4];
+  for (std::size_t part = 0; part < 4; ++part) {
+    const float *a = &left[4 * part], *b = &right[4 * part];
+    products[part] = FourDoubles{a[0], a[1], a[2], a[3]} * FourDoubles{b[0], b[1], b[2], b[3]};
+  }
+  const FourDoubles sums = (products[0] + products[1]) + (products[2] + products[3]);
+  return (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
 
 inline float similarity(const Context& nibbles, const Context& context) {
-  FourDoubles dot{}, nibbles_squared{}, context_squared{};
-  for (std::size_t lane = 0; lane < 16; lane += 4) {
-    const float *a = &nibbles[lane], *b = &context[lane];
-    const FourDoubles left = {a[0], a[1], a[2], a[3]}, right = {b[0], b[1], b[2], b[3]};
-    dot += left * right;
-    nibbles_squared += left * left;
-    context_squared += right * right;
-  }
-  const double norms = std::sqrt(total(nibbles_squared) * total(context_squared));
-  return norms <= 1e-12 ? 0.5f : static_cast<float>((total(dot) / norms + 1) / 2);
+  const double squares = dot(nibbles, nibbles) * dot(context, context);
+  if (!(squares > 1e-24)) return 0.5f;
+  return static_cast<float>((dot(nibbles, context) / std::sqrt(squares) + 1) / 2);
 }
 
 struct ClassCounts {
@@ -88,18 +100,29 @@ struct ClassCounts {
 
 // `text_end` says how far it is safe to read past the packet.
 [[gnu::always_inline]] inline ClassCounts count_classes(Text packet, const std::uint8_t* text_end) {
+  if (packet.size == 1) {
+    const std::uint8_t byte = packet.bytes[0];
+    const ByteClass kind = kClassOf[byte];
+    return {kind == ByteClass::kSpace,
+            kind == ByteClass::kDigit,
+            kind == ByteClass::kAlpha,
+            kind == ByteClass::kPunctuation,
+            byte < 32,
+            0,
+            byte == '\n'};
+  }
   ClassCounts counts;
   for (std::size_t at = 0; at < packet.size; at += kVectorBytes) {
     const std::uint8_t* from = packet.bytes + at;
     const std::size_t width = std::min(kVectorBytes, packet.size - at);
     std::uint8_t padded[kVectorBytes];
-    if (__builtin_expect(text_end - from < static_cast<std::ptrdiff_t>(kVectorBytes), 0)) {
+    if (unlikely(text_end - from < static_cast<std::ptrdiff_t>(kVectorBytes))) {
       store(padded, Bytes{});
       from = static_cast<const std::uint8_t*>(std::memcpy(padded, from, width));
     }
     const Bytes bytes = load<Bytes>(from);
     const LaneBits inside = low_bits(width);
-    const LaneBits space = lane_bits(newlines(bytes) | blanks(bytes)) & inside;
+    const LaneBits space = lane_bits(spaces(bytes)) & inside;
     const LaneBits digit = lane_bits(digits(bytes)) & inside;
     const LaneBits letter = lane_bits(letters(bytes)) & inside;
     const LaneBits mark = lane_bits(punctuation(bytes)) & inside;
@@ -151,6 +174,41 @@ inline Text packet_at(const Packets& packets, std::size_t index) {
   return {packets.text.bytes + start, packets.ends[index] - start};
 }
 
+// The columns that depend on the packet alone. Returns its level.
+inline std::uint8_t write_own_columns(Text packet, Boundary code, const std::uint8_t* text_end,
+                                      float* row) {
+  clear(row, kLengthColumn);
+  row[kEntropyColumn] = histogram(packet, row);
+  const ClassCounts counts = count_classes(packet, text_end);
+  write_class_shares(counts, packet.size, row);
+  write_outer_bytes(packet, row);
+  const std::uint8_t level = counts.level(code);
+  row[kLevelColumn] = kCountTables.over_3[level];
+  row[kBoundaryColumn] = kCountTables.over_7[code];
+  return level;
+}
+
+inline void write_context_columns(Text packet, Context& context, float* row) {
+  const Context nibbles = nibble_shares(packet, row);
+  row[kSimilarityColumn] = similarity(nibbles, context);
+  for (std::size_t lane = 0; lane < 16; lane += kFloatLanes) {
+    store(row + kContextColumns + lane, load<Floats>(&context[lane]));
+  }
+  update_context(context, nibbles);
+}
+
+// Rows are fetched this far ahead, so that waiting for memory overlaps the work.
+constexpr std::size_t kLookAhead = 4;
+
+[[gnu::always_inline]] inline void prefetch_row(const float* row) {
+#pragma GCC unroll 20
+  for (std::size_t at = 0; at < kFeatureDim; at += 16) __builtin_prefetch(row + at, 1);
+}
+
+// A vector load that covers a recent small store waits for it to reach the cache. So shares are
+// summed by nibble this many packets after they were written.
+constexpr std::size_t kLag = 2;
+
 void write_rows(const Settings& settings, const Packets& packets, const Phases& phases,
                 Memory& memory, float* rows, std::uint8_t* levels) {
   const std::uint8_t* text_end = packets.text.bytes + packets.text.size;
@@ -158,35 +216,20 @@ void write_rows(const Settings& settings, const Packets& packets, const Phases& 
   Context context = memory.context;
   std::int64_t length = memory.previous_length;
   float relative_length = static_cast<float>(length / max_span);
-  for (std::size_t index = 0; index < packets.count; ++index) {
+  for (std::size_t index = 0; index < packets.count + kLag; ++index) {
+    if (index >= kLag) {
+      const std::size_t earlier = index - kLag;
+      write_context_columns(packet_at(packets, earlier), context, rows + earlier * kFeatureDim);
+    }
+    if (index >= packets.count) continue;
     const Text packet = packet_at(packets, index);
     float* row = rows + index * kFeatureDim;
-    if (index + 3 < packets.count) {
-#pragma GCC unroll 20
-      for (std::size_t at = 0; at < kFeatureDim; at += 16) {
-        __builtin_prefetch(row + 3 * kFeatureDim + at, 1);
-      }
-    }
-    clear(row, kLengthColumn);
-    row[kEntropyColumn] = histogram(packet, row);
-
-    const ClassCounts counts = count_classes(packet, text_end);
-    write_class_shares(counts, packet.size, row);
-    write_outer_bytes(packet, row);
-    levels[index] = counts.level(packets.codes[index]);
-    row[kLevelColumn] = kCountTables.over_3[levels[index]];
-    row[kBoundaryColumn] = kCountTables.over_7[packets.codes[index]];
+    if (index + kLookAhead < packets.count) prefetch_row(row + kLookAhead * kFeatureDim);
+    levels[index] = write_own_columns(packet, packets.codes[index], text_end, row);
     store(row + kSineColumn, phases.wave(packets.position + (packet.bytes - packets.text.bytes)));
     row[kPreviousLengthColumn] = relative_length;
     length = packet.size;
     row[kLengthColumn] = relative_length = static_cast<float>(length / max_span);
-
-    const Context nibbles = nibble_shares(row);
-    row[kSimilarityColumn] = similarity(nibbles, context);
-    for (std::size_t lane = 0; lane < 16; lane += kFloatLanes) {
-      store(row + kContextColumns + lane, load<Floats>(&context[lane]));
-    }
-    update_context(context, nibbles);
   }
   memory = {context, length};
 }
@@ -204,7 +247,7 @@ void follow_contexts(const Packets& packets, Memory& memory, Context* contexts,
       contexts[index] = running.context;
       levels[index] = count_classes(packet, text_end).level(packets.codes[index]);
     }
-    update_context(running.context, nibble_shares(shares));
+    update_context(running.context, nibble_shares(packet, shares));
     running.previous_length = packet.size;
   }
   memory = running;

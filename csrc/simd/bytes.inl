@@ -25,6 +25,34 @@ inline Bytes in_range(Bytes bytes) {
   return Bytes(slid < static_cast<signed char>(kHigh - kLow + 1 - 128));
 }
 
+// For ASCII values with different low nibbles, which lets AVX2 look each byte's only possible
+// match up by its nibble.
+template <char... kValues>
+inline Bytes any_of(Bytes bytes) {
+#if ATOM_FAST_VECTOR_BYTES == 32
+  Bytes matches = Bytes{} - 1;
+  ((matches[kValues % 16] = matches[kValues % 16 + 16] = kValues), ...);
+  return Bytes(bytes == Bytes(_mm256_shuffle_epi8(__m256i(matches), __m256i(bytes))));
+#else
+  return Bytes(((bytes == static_cast<signed char>(kValues)) | ...));
+#endif
+}
+
+// For lanes of -1, 0 or 1.
+inline Bytes opposite_signs(Bytes left, Bytes right) { return Bytes((left ^ right) == -2); }
+
+// The last lane of `before`, and then all but the last of `bytes`.
+inline Bytes one_lane_back(Bytes before, Bytes bytes) {
+#if ATOM_FAST_VECTOR_BYTES == 32
+  const __m256i halves_back = _mm256_permute2x128_si256(__m256i(before), __m256i(bytes), 0x21);
+  return Bytes(_mm256_alignr_epi8(__m256i(bytes), halves_back, 15));
+#elif defined(ATOM_FAST_X86)
+  return Bytes(_mm_slli_si128(__m128i(bytes), 1) | _mm_srli_si128(__m128i(before), 15));
+#else
+  return Bytes(vextq_s8(int8x16_t(before), int8x16_t(bytes), 15));
+#endif
+}
+
 // One bit a lane of a comparison's result, lane 0 lowest.
 #if ATOM_FAST_VECTOR_BYTES == 32
 using LaneBits = std::uint32_t;
@@ -54,9 +82,18 @@ inline unsigned count_bits(LaneBits bits) {
 #endif
 }
 
-// Both need a word that is not zero.
-inline std::size_t lowest_bit(std::uint64_t word) { return __builtin_ctzll(word); }
-inline std::size_t highest_bit(std::uint64_t word) { return 63 - __builtin_clzll(word); }
+// In a word of zero, lowest_bit gives 64 and highest_bit anything.
+#if ATOM_FAST_VECTOR_BYTES == 32
+inline std::size_t lowest_bit(std::uint64_t word) { return _tzcnt_u64(word); }
+inline std::size_t highest_bit(std::uint64_t word) { return 63 ^ _lzcnt_u64(word); }
+#else
+inline std::size_t lowest_bit(std::uint64_t word) { return word ? __builtin_ctzll(word) : 64; }
+inline std::size_t highest_bit(std::uint64_t word) { return 63 ^ __builtin_clzll(word | 1); }
+#endif
+
+[[gnu::always_inline]] inline bool unlikely(bool condition) {
+  return __builtin_expect(condition, 0);
+}
 
 // For a count below 64.
 inline std::uint64_t low_bits(std::size_t count) { return (std::uint64_t{1} << count) - 1; }

@@ -12,11 +12,12 @@ namespace {
 
 bool has_avx2() {
 #ifdef ATOM_FAST_X86
-  // Older Clang has no name for F16C in __builtin_cpu_supports.
+  // Older Clang has no name for F16C or LZCNT in __builtin_cpu_supports.
   unsigned eax, ebx, ecx, edx;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool lzcnt = __get_cpuid(0x80000001, &eax, &ebx, &ecx, &edx) && (ecx & bit_LZCNT);
   __builtin_cpu_init();
-  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
+  return f16c && lzcnt && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
          __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt");
 #else
   return false;

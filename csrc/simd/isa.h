@@ -16,12 +16,12 @@
 // _Pragma takes one string literal, which must not be split.
 // clang-format off
 #define ATOM_FAST_BEGIN_AVX2 \
-  _Pragma("clang attribute push(__attribute__((target(\"avx2,bmi,bmi2,f16c,popcnt\"))), apply_to = function)")
+  _Pragma("clang attribute push(__attribute__((target(\"avx2,bmi,bmi2,f16c,lzcnt,popcnt\"))), apply_to = function)")
 // clang-format on
 #define ATOM_FAST_END_AVX2 _Pragma("clang attribute pop")
 #else
 #define ATOM_FAST_BEGIN_AVX2 \
-  _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,bmi,bmi2,f16c,popcnt\")")
+  _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,bmi,bmi2,f16c,lzcnt,popcnt\")")
 #define ATOM_FAST_END_AVX2 _Pragma("GCC pop_options")
 #endif
 #elif defined(__aarch64__)
