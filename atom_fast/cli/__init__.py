@@ -6,6 +6,7 @@ Commands import torch inside their functions, so that `--help` answers at once.
 import click
 
 from atom_fast import __version__
+from atom_fast.cli.atomize import atomize
 
 
 class _Commands(click.Group):
@@ -29,3 +30,6 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="atom-fast")
 def main() -> None:
     """A C++ byte-span atomizer and a fused, exact, seeded sampler."""
+
+
+main.add_command(atomize)

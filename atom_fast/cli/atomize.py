@@ -72,12 +72,16 @@ def atomize(
         colour = sink.isatty() and not os.environ.get("NO_COLOR") if color is None else color
         encoding = "utf-8" if output else sys.stdout.encoding
         for packet in atomizer.stream(_chunks(file, sink)):
-            line = _json_line(packet) if format_name == "jsonl" else span_line(packet, colour=colour)
+            line = (
+                _json_line(packet) if format_name == "jsonl" else span_line(packet, colour=colour)
+            )
             sink.write(f"{line}\n".encode(encoding, errors="backslashreplace"))
 
 
 def _json_line(packet: "AtomPacket") -> str:
-    fields = {name: getattr(packet, name) for name in ("start", "end", "boundary", "level", "phase")}
+    fields = {
+        name: getattr(packet, name) for name in ("start", "end", "boundary", "level", "phase")
+    }
     return json.dumps({**fields, "text": packet.text, "hex": packet.payload.hex()})
 
 
