@@ -7,6 +7,8 @@ import click
 
 from atom_fast import __version__
 from atom_fast.cli.atomize import atomize
+from atom_fast.cli.check import check
+from atom_fast.cli.demo import demo
 
 
 class _Commands(click.Group):
@@ -33,3 +35,5 @@ def main() -> None:
 
 
 main.add_command(atomize)
+main.add_command(check)
+main.add_command(demo)

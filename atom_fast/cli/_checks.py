@@ -1,0 +1,100 @@
+"""What `atom-fast check` runs: each backend on fixed inputs that reach every stage."""
+
+import functools
+import importlib.util
+import math
+import os
+import random
+from collections.abc import Callable, Iterator
+
+import torch
+
+from atom_fast import _native, reference
+from atom_fast.atoms import Atomizer
+from atom_fast.cli._agreement import matching_packets, matching_tokens
+from atom_fast.sampling import Sampler, SamplingParams
+
+Tally = tuple[int, int, str]  # how many match, of how many, of what
+
+_PROSE = "It's 3:45pm, naïve café!\r\n\tЗдравствуй, мир; 你好，世界。🙂 x86_64 counterexamples "
+_ROWS = [
+    SamplingParams(seed=1),
+    SamplingParams(temperature=0, repetition_penalty=1.3, no_repeat_ngram=2, seed=2),
+    SamplingParams(ban_window=20, frequency_penalty=1.2, top_k=150, temperature=1.15, seed=3),
+    SamplingParams(
+        forced={0: 7},
+        logit_bias={5: 9.0, 6: -math.inf, 8: 20.0, 9: 20.0},
+        presence_penalty=0.5,
+        penalty_window=4,
+        mask_ranges=[(100, 300)],
+        bad_words=[[7, 8]],
+        stop_tokens=[9],
+        min_tokens=3,
+        top_p=0.9,
+        min_p=0.001,
+        seed=4,
+    ),
+]
+
+
+def checks() -> Iterator[tuple[str, Callable[[], Tally]]]:
+    """A label and a check for each backend."""
+    for name, run in (("atomizer", _check_atomizer), ("sampler", _check_cpu_sampler)):
+        for isa in _native.available_isas():
+            yield f"{name}, {isa}", functools.partial(_on_isa, isa, run)
+    if importlib.util.find_spec("triton") is None:
+        return
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        yield "Triton, interpreted", lambda: _check_sampler("triton", "cpu", 1031, steps=2)
+    else:
+        yield "Triton, CUDA", lambda: _check_sampler("triton", "cuda", 50_257, steps=8)
+
+
+def _on_isa(isa: str, run: Callable[[], Tally]) -> Tally:
+    before = _native.active_isa()
+    _native.set_isa(isa)
+    try:
+        return run()
+    finally:
+        _native.set_isa(before)
+
+
+def _check_atomizer() -> Tally:
+    data = _PROSE.encode() * 3 + random.Random(0).randbytes(400)
+    tallies = []
+    for max_span_bytes, pack_mode in (
+        (32, "linguistic"),
+        (5, "linguistic"),
+        (32, "eager"),
+        (1, "eager"),
+    ):
+        expected = reference.Atomizer(max_span_bytes, pack_mode=pack_mode).encode_bytes(data)
+        atomizer = Atomizer(max_span_bytes, pack_mode=pack_mode)
+        for found in (atomizer.encode_bytes(data), atomizer.atomize(data)):
+            tallies.append(matching_packets(found, expected))
+    return *_summed(tallies), "packets"
+
+
+def _check_cpu_sampler() -> Tally:
+    return _check_sampler("cpu", "cpu", 50_257, steps=8)
+
+
+def _check_sampler(backend: str, device: str, vocab_size: int, steps: int) -> Tally:
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(steps, len(_ROWS), vocab_size, generator=generator) * 3
+    bitmask = torch.full((len(_ROWS), vocab_size // 32), -1, dtype=torch.int32)
+    bitmask[:, 1::2] = 0x5555_5555
+    tallies = []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        rounded = logits.to(dtype).unbind()
+        sampler = Sampler(_ROWS, vocab_size, device=device, backend=backend, strict=True)
+        tokens = [sampler.step(each.to(device), bitmask.to(device)) for each in rounded]
+        oracle = Sampler(_ROWS, vocab_size, backend="reference")
+        tallies.append(matching_tokens(oracle, rounded, tokens, bitmask))
+    return *_summed(tallies), "tokens"
+
+
+def _summed(tallies: list[tuple[int, int]]) -> tuple[int, int]:
+    return sum(same for same, _ in tallies), sum(total for _, total in tallies)
