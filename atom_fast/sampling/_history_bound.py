@@ -32,7 +32,7 @@ class HistoryBound:
         return self._bound
 
     def _look(self, header: torch.Tensor) -> None:
-        if self._arrival is not None and not self._arrival.query():
+        if self._arrival is not None and not self._arrival.query():  # type: ignore[no-untyped-call]
             return
         if self._lengths is not None:
             longest = max(int(self._lengths.max()), self._written_since_look)

@@ -42,7 +42,7 @@ def real(name: str, value: Any, *, minus_infinity: bool = False) -> float:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if minus_infinity and value <= -_FLOAT32_BOUND:
         return -math.inf
-    if not abs(value) < _FLOAT32_BOUND:
+    if value <= -_FLOAT32_BOUND or not value < _FLOAT32_BOUND:
         raise ValueError(f"{name} must be a finite float32 number, not {value}")
     return float(value)
 
