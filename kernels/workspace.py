@@ -74,7 +74,7 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
     by_edit = by_word + 5 * word_room
     return Row(
         logits + wide_index * row_stride,
-        1 if ALIGNED else column_stride,
+        1 if ALIGNED else column_stride.to(tl.int64),
         vocab_size,
         (vocab_size + WORD - 1) // WORD,
         word_room,
