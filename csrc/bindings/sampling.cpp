@@ -118,9 +118,13 @@ py::dict row_layout() {
 }  // namespace
 
 void bind_sampling(py::module_& module) {
+  // No conversions: a step would write to the converted copy.
   py::class_<SamplerTables>(module, "SamplerTables")
       .def(py::init<std::size_t, std::int32_t, Array<std::int64_t>, Array<std::int32_t>,
-                    Array<std::int32_t>, Array<std::int32_t>>())
+                    Array<std::int32_t>, Array<std::int32_t>>(),
+           py::arg("vocab_size"), py::arg("fill_token"), py::arg("header").noconvert(),
+           py::arg("permitted").noconvert(), py::arg("history").noconvert(),
+           py::arg("entries").noconvert())
       .def("step", &SamplerTables::step)
       .def("probabilities", &SamplerTables::probabilities);
   module.def("sampler_row_layout", [] {
