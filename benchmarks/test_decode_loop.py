@@ -72,8 +72,9 @@ def _decode(model, make_step, params, prompts):
     step = make_step(params, model.config.vocab_size, prompts)
     ids, cache = prompts, None
     for _ in range(NEW_TOKENS):
-        output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        ids, cache = step(output.logits[:, -1])[:, None], output.past_key_values
+        # The cache goes by position: its name differs between releases of transformers.
+        logits, cache = model(ids, cache, use_cache=True, logits_to_keep=1)[:2]
+        ids = step(logits[:, -1])[:, None]
 
 
 @torch.inference_mode()
