@@ -28,7 +28,7 @@ class Case(NamedTuple):
     at_most: float | None = None
 
     def __str__(self) -> str:
-        size = f"{self.size / MB:g} MB" if self.size >= MB // 10 else f"{self.size:,} bytes"
+        size = f"{self.size / MB:g} MB" if self.size >= MB // 10 else f"{self.size:,} B"
         return f"{self.text}, {size}, span {self.span}, {self.mode}"
 
     def inputs(self) -> list[bytes]:

@@ -62,6 +62,11 @@ constexpr auto label_table(Boundary otherwise) {
 inline constexpr std::array<std::array<Boundary, 256>, 2> kLabelOf = {
     label_table(kMaxSpan), label_table(kClassTransition)};
 
+// Whether a byte can be a reason to end a span only if it is not the span's first.
+inline constexpr auto kNeedsEarlierByte = byte_table([](std::uint8_t byte) -> std::uint8_t {
+  return kLabelOf[true][byte] == kWhitespace || kLabelOf[true][byte] == kClassTransition;
+});
+
 // How many continuation bytes should follow a byte.
 inline constexpr auto kContinuationsWanted = byte_table([](std::uint8_t byte) -> std::uint8_t {
   if (byte < 0xC2 || byte > 0xF4) return 0;

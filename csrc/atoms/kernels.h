@@ -11,7 +11,7 @@
 namespace atom_fast::atoms {
 
 // Text is classified this many bytes at a time, so that it and its bitmaps stay in the L1 cache.
-constexpr std::size_t kBlockBytes = 8192;
+constexpr std::size_t kBlockBytes = 16384;
 
 struct Kernels {
   // Starts from an empty cursor two or more bytes into the text, and may stop short of its end.

@@ -1,127 +1,119 @@
-// The vector segmenter's linguistic mode: classify a block into bitmaps, then walk its spans.
+// The vector segmenter's linguistic mode: a walk over each block's bitmaps, a span a step.
 
-// One bit a byte of a block.
-struct Bitmap {
-  std::uint8_t bits[kBlockBytes / 8 + 8];
-
-  static constexpr std::size_t kWindow = 57;
-
-  void set(std::size_t at, LaneBits lanes) { store(bits + at / 8, lanes); }
-
-  // The bits from `at` on: at least kWindow of them, and then zeros.
-  std::uint64_t window(std::size_t at) const {
-    return load<std::uint64_t>(bits + at / 8) >> at % 8;
-  }
-
-  // The first set bit in [from, to), or `to`.
-  std::size_t first(std::size_t from, std::size_t to) const {
-    for (; from < to; from += kWindow) {
-      if (const std::uint64_t found = window(from)) return std::min(from + lowest_bit(found), to);
-    }
-    return to;
-  }
-
-  // The last set bit in [from, to), or `to`.
-  std::size_t last(std::size_t from, std::size_t to) const {
-    for (std::size_t end = to; end > from;) {
-      const std::size_t width = std::min(kWindow, end - from);
-      end -= width;
-      if (const std::uint64_t found = window(end) & low_bits(width))
-        return end + highest_bit(found);
-    }
-    return to;
-  }
-};
-
-// The bytes that leave a character unfinished.
-inline Bytes unfinished(const std::uint8_t* from) {
-  const Bytes bytes = load<Bytes>(from), previous = load<Bytes>(from - 1);
-  const Bytes third_of_four = continuations(previous) & in_range<0xF0, 0xF4>(load<Bytes>(from - 2));
-  return in_range<0xC2, 0xF4>(bytes) |
-         (continuations(bytes) & (in_range<0xE0, 0xF4>(previous) | third_of_four));
-}
-
-// Offsets in a block count from its first byte, where a span starts.
-struct Block {
-  static constexpr std::size_t kStretch = 256;  // Tested for pure ASCII as a whole.
-
-  Bitmap newline;
-  Bitmap reason;    // Newlines, blanks, punctuation, and the second of a letter-digit pair.
-  Bitmap complete;  // The bytes that leave no character unfinished.
-  const std::uint8_t* bytes;
-  bool is_mostly_ascii;
-
-  // `size` is a multiple of kStretch.
-  [[gnu::noinline]] void classify(const std::uint8_t* from, std::size_t size) {
-    bytes = from;
-    Bytes signs_before{};
-    std::size_t unfinished_bytes = 0;
-    for (std::size_t stretch = 0; stretch < size; stretch += kStretch) {
-      Bytes high_bits{};
-      for (std::size_t at = stretch; at < stretch + kStretch; at += kVectorBytes) {
-        __builtin_prefetch(from + at + 2048);
-        const Bytes vector = load<Bytes>(from + at);
-        const Bytes signs = alphanumeric_signs(vector);
-        const Bytes pairs = opposite_signs(one_lane_back(signs_before, signs), signs);
-        newline.set(at, lane_bits(newlines(vector)));
-        reason.set(at, lane_bits(breaks(vector) | pairs));
-        signs_before = signs;
-        high_bits |= vector;
-      }
-      std::memset(complete.bits + stretch / 8, 0xFF, kStretch / 8);
-      if (!lane_bits(Bytes(high_bits < 0))) continue;
-      for (std::size_t at = stretch; at < stretch + kStretch; at += kVectorBytes) {
-        complete.set(at, ~lane_bits(unfinished(from + at)));
-      }
-      unfinished_bytes += count_bits(~load<LaneBits>(complete.bits + stretch / 8));
-    }
-    // By the first vector of each stretch: fewer than one byte in eight.
-    is_mostly_ascii = unfinished_bytes * 8 < size / kStretch * kVectorBytes;
-  }
-};
-
-// Where a span ends, and why. The bitmaps know nothing of where spans start, so they cannot tell
-// for one that is all blanks up to its soft length or that starts with a continuation byte. Nor
-// for one whose remainder is full already and yet has to wait for another byte.
+// Each of the three finders below gives the ending of the span at `start`. It may return false
+// instead, and leave the span to segment_bytewise: if broken characters keep the span from filling,
+// or if its remainder is full already and yet has to wait for another byte.
 struct Ending {
   std::size_t end;
   Boundary label;
 };
 
-// Finds the ending of spans that fit one window of a bitmap. With k = 16 and a soft length of 12:
+// With k = 16 and a soft length of 12:
 //
 //   text      the ferryman waited
 //   reason    0001000000001000000
-//   early     1111111111100000000    here only a newline ends the span
-//   fulls     0000000000000001111    up to the first of these, any later reason does
+//   early     1111111111100000000    here only a newline stops the span, and later any reason
 //
-// With neither, the last early reason after the first byte ends it, or else it ends where it is
-// full. That choice is made without branches, since on long words every other one would be
-// mispredicted. With kShortWords a late reason is nearly sure to come, and a branch saves the rest.
-template <bool kShortWords>
-struct NarrowSpans {
+// A span that is full before it stops ends on its last early reason after the first byte, or else
+// where it is full. This finder searches the bitmaps, and suits any length.
+struct LongSpans {
+  std::size_t max_span, soft_span;
+
+  explicit LongSpans(const Settings& settings)
+      : max_span(settings.max_span), soft_span(settings.soft_span()) {}
+
+  [[gnu::always_inline]] bool find(const Block& block, std::size_t start, Ending& ending) const {
+    const std::size_t late = start + soft_span - 1, horizon = start + max_span + 32;
+    std::size_t last = block.newline.first(start, late);
+    if (last == late) {
+      // The bitmap counts leading blanks as reasons, and they are none.
+      if (is_blank(block.bytes[start]) && is_blank(block.bytes[late - 1])) return false;
+      last = block.reason.first(late, horizon);
+    }
+    bool stopped = true;
+    if (last >= start + max_span) {
+      const std::size_t full_end = end_when_full(block.bytes, start, max_span, horizon);
+      if (!full_end) return false;
+      if (last >= full_end) {
+        const std::size_t earlier = block.reason.last(start + 1, late);
+        last = earlier < late ? earlier : full_end - 1;
+        if (full_end - last > max_span) return false;
+        stopped = false;
+      }
+    }
+    ending = {last + 1, kLabelOf[stopped][block.bytes[last]]};
+    return true;
+  }
+};
+
+// What one window of the bitmaps says of a span, in bits that count from its first byte.
+struct Window {
+  // Two blanks that fill a span are not cut back, and so are the one case of a blank that ends a
+  // span labelled max_span.
+  static constexpr std::size_t kShortestSpan = 3;
+  static constexpr std::size_t kLongestSpan = Bitmap::kWindow - 3;
+  std::uint64_t early_reasons, stops;
+
+  [[gnu::always_inline]] Window(const Block& block, std::size_t start, std::size_t max_span,
+                                std::uint64_t early) {
+    const std::uint64_t reasons = block.reason.window(start);
+    early_reasons = reasons & early;
+    stops = block.newline.window(start) | (reasons ^ early_reasons);
+    if (unlikely(early_reasons == early)) {
+      // Indentation does not stop a span, though a full one is cut back to it.
+      std::size_t indent = 0;
+      while (indent < max_span && is_blank(block.bytes[start + indent])) ++indent;
+      early_reasons |= low_bits(std::min(indent, max_span - 1));
+      stops &= ~low_bits(indent);
+    }
+  }
+};
+
+// For text with words so short that nearly every span stops in time.
+struct ShortWords {
+  std::size_t max_span;
+  std::uint64_t early;
+
+  explicit ShortWords(const Settings& settings)
+      : max_span(settings.max_span), early(low_bits(settings.soft_span() - 1)) {}
+
+  [[gnu::always_inline]] bool find(const Block& block, std::size_t start, Ending& ending) const {
+    const Window window(block, start, max_span, early);
+    std::size_t last = lowest_bit(window.stops);
+    const auto* labels = &kLabelOf[true];
+    if (unlikely(last >= max_span)) {
+      const std::size_t end = end_when_full(block.bytes, start, max_span, start + max_span + 3);
+      if (!end) return false;
+      const std::size_t full = end - start - 1;
+      if (last > full) {
+        last = window.early_reasons > 1 ? highest_bit(window.early_reasons) : full;
+        if (full - last >= max_span) return false;
+        labels = &kLabelOf[false];
+      }
+    }
+    ending = {start + last + 1, (*labels)[block.bytes[start + last]]};
+    return true;
+  }
+};
+
+// For text on which that finder's branch would be mispredicted for every other span. This one
+// works out every outcome, from the bitmap of character ends, and picks without a branch.
+struct LongWords {
   std::size_t max_span;
   std::uint64_t early, long_enough;
 
-  explicit NarrowSpans(const Settings& settings)
+  explicit LongWords(const Settings& settings)
       : max_span(settings.max_span),
         early(low_bits(settings.soft_span() - 1)),
         long_enough(~low_bits(max_span - 1)) {}
 
   [[gnu::always_inline]] bool find(const Block& block, std::size_t start, Ending& ending) const {
-    const std::uint64_t reasons = block.reason.window(start);
-    const std::uint64_t earlier = reasons & early;
-    if (unlikely(earlier == early) && is_blank(block.bytes[start])) return false;
-    const std::uint64_t stops = block.newline.window(start) | (reasons ^ earlier);
-    const std::size_t stop = lowest_bit(stops);
-    if (kShortWords && !unlikely(stop >= max_span)) {
-      ending = {start + stop + 1, kLabelOf[true][block.bytes[start + stop]]};
-      return true;
-    }
+    const Window window(block, start, max_span, early);
     const std::uint64_t fulls = block.complete.window(start) & long_enough;
     if (unlikely(!fulls) || unlikely(is_continuation(block.bytes[start]))) return false;
-    const std::size_t full = lowest_bit(fulls);
-    const std::size_t fallback = if_less(1, earlier, highest_bit(earlier), full);
+    const std::size_t full = lowest_bit(fulls), stop = lowest_bit(window.stops);
+    const std::size_t fallback =
+        if_less(1, window.early_reasons, highest_bit(window.early_reasons), full);
     if (unlikely(full - fallback >= max_span) && stop > full) return false;
     const std::size_t last = start + if_less(full, stop, fallback, stop);
     ending = {last + 1, kLabelOf[stop <= full][block.bytes[last]]};
@@ -129,68 +121,44 @@ struct NarrowSpans {
   }
 };
 
-// The same choice for longer spans, by searching the bitmaps.
-struct WideSpans {
-  std::size_t max_span, soft_span;
-
-  explicit WideSpans(const Settings& settings)
-      : max_span(settings.max_span), soft_span(settings.soft_span()) {}
-
-  [[gnu::always_inline]] bool find(const Block& block, std::size_t start, Ending& ending) const {
-    const std::size_t late = start + soft_span - 1, horizon = start + max_span + 64;
-    std::size_t last = block.newline.first(start, late);
-    bool for_reason = true;
-    if (last == late) {
-      const std::size_t full = block.complete.first(start + max_span - 1, horizon);
-      if (full == horizon || is_continuation(block.bytes[start])) return false;
-      if (is_blank(block.bytes[start]) && is_blank(block.bytes[late - 1])) return false;
-      last = block.reason.first(late, full + 1);
-      if (last > full) {
-        const std::size_t earlier = block.reason.last(start + 1, late);
-        last = earlier < late ? earlier : full;
-        for_reason = false;
-        if (full - last >= max_span) return false;
-      }
-    }
-    ending = {last + 1, kLabelOf[for_reason][block.bytes[last]]};
-    return true;
-  }
-};
-
 class LinguisticWalk {
  public:
-  static constexpr std::size_t kLongestSpan = kBlockBytes / 4;
+  static constexpr std::size_t kLongestSpan = kBlockBytes / 8;
 
   LinguisticWalk(const Settings& settings, Text text, Cursor& cursor, Cuts& cuts)
       : settings_(settings), text_(text), cursor_(cursor), cuts_(cuts) {}
 
   void run() {
-    const std::size_t reach = settings_.max_span + 128;  // How far Spans::find reads.
-    while (cursor_.is_empty() && text_.size - cursor_.start > reach + Block::kStretch) {
+    const std::size_t max_span = settings_.max_span;
+    const std::size_t reach = max_span + 96;  // How far a finder reads.
+    const bool has_room_for_a_word = max_span >= settings_.soft_span() + 7;
+    while (cursor_.is_empty() && text_.size - cursor_.start > reach + kVectorBytes) {
       origin_ = cursor_.start;
-      const std::size_t size = std::min(kBlockBytes, (text_.size - origin_) & -Block::kStretch);
-      block_.classify(text_.bytes + origin_, size);
-      if (settings_.max_span > Bitmap::kWindow - 3) {
-        walk_block<WideSpans>(size - reach);
-      } else if (block_.is_mostly_ascii && settings_.max_span - settings_.soft_span() >= 7) {
-        walk_block<NarrowSpans<true>>(size - reach);
+      block_.classify(text_.bytes + origin_,
+                      std::min(kBlockBytes, (text_.size - origin_) & -kVectorBytes));
+      const std::size_t limit = block_.size - reach;
+      if (max_span < Window::kShortestSpan || max_span > Window::kLongestSpan) {
+        walk_block<LongSpans>(limit);
+      } else if (has_room_for_a_word && block_.is_mostly_ascii()) {
+        walk_block<ShortWords>(limit);
       } else {
-        walk_block<NarrowSpans<false>>(size - reach);
+        block_.find_character_ends();
+        walk_block<LongWords>(limit);
       }
     }
   }
 
  private:
   // Each of these cuts spans that start before `limit`.
-  template <typename Spans>
+  template <typename Finder>
   void walk_block(std::size_t limit) {
-    walk_both_halves<Spans>(limit);
-    walk<Spans>(limit);
+    walk_both_halves<Finder>(limit);
+    walk<Finder>(limit);
   }
 
-  template <typename Spans>
+  template <typename Finder>
   [[gnu::noinline]] void walk(std::size_t limit) {
-    const Spans spans(settings_);
+    const Finder finder(settings_);
     while (cursor_.start - origin_ < limit && cursor_.seen < text_.size) {
       if (cursor_.is_empty()) {
         const std::size_t origin = origin_;
@@ -198,7 +166,7 @@ class LinguisticWalk {
         cuts_.make_room(limit - start);
         std::int64_t* ends = cuts_.ends.data() + cuts_.count;
         Boundary* codes = cuts_.codes.data() + cuts_.count;
-        for (Ending ending; start < limit && spans.find(block_, start, ending); ++count) {
+        for (Ending ending; start < limit && finder.find(block_, start, ending); ++count) {
           ends[count] = origin + (start = ending.end);
           codes[count] = ending.label;
         }
@@ -212,11 +180,14 @@ class LinguisticWalk {
 
   // Each span waits for the one before it, which leaves the processor idle half the time. But a
   // span always starts after a newline, so a second walk from one in mid-block can run alongside.
-  template <typename Spans>
+  template <typename Finder>
   [[gnu::noinline]] void walk_both_halves(std::size_t limit) {
-    const std::size_t middle = block_.newline.first(limit * 15 / 32, limit) + 1;
+    const std::size_t centre = limit / 2, after = block_.newline.first(centre, limit);
+    const std::size_t before =
+        block_.newline.last(centre - std::min(centre, after - centre), centre);
+    const std::size_t middle = (before < centre ? before : after) + 1;
     if (middle >= limit) return;
-    const Spans spans(settings_);
+    const Finder finder(settings_);
     const std::size_t origin = origin_;
     cuts_.make_room(limit);
     std::int64_t* ends = cuts_.ends.data() + cuts_.count;
@@ -225,7 +196,7 @@ class LinguisticWalk {
     Ending first{0}, second{middle};
     for (; first.end < middle && second.end < limit; ++count) {
       Ending next;
-      if (!spans.find(block_, second.end, next) || !spans.find(block_, first.end, first)) break;
+      if (!finder.find(block_, second.end, next) || !finder.find(block_, first.end, first)) break;
       second = next;
       ends[count] = origin + first.end;
       codes[count] = first.label;
@@ -234,7 +205,7 @@ class LinguisticWalk {
     }
     cuts_.count += count;
     cursor_ = Cursor::empty_at(origin + first.end);
-    walk<Spans>(middle);
+    walk<Finder>(middle);
     if (cursor_.start != origin + middle) return;  // Only if another thread is writing the text.
     cuts_.make_room(count);
     ends = cuts_.ends.data() + cuts_.count;

@@ -64,4 +64,15 @@ inline bool ends_mid_character(const std::uint8_t* bytes, std::size_t start, std
   return false;
 }
 
+// Where a span from `start` becomes full, or 0 if it does not by `limit`.
+inline std::size_t end_when_full(const std::uint8_t* bytes, std::size_t start, std::size_t max_span,
+                                 std::size_t limit) {
+  std::size_t anchor = start;
+  while (anchor < limit && is_continuation(bytes[anchor])) ++anchor;
+  for (std::size_t end = std::max(start + max_span, anchor + 1); end <= limit; ++end) {
+    if (!ends_mid_character(bytes, start, end)) return end;
+  }
+  return 0;
+}
+
 }  // namespace atom_fast::atoms

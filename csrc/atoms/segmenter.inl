@@ -24,37 +24,36 @@ void segment_single_bytes(const Settings& settings, Text text, Cursor& cursor, C
 
 // ---- Eager mode
 
-// The bytes that end a span in eager mode, unless they are a blank or half of a letter-digit pair
-// and come first in their span. A blank after a blank never does: its span is all blanks.
-inline std::uint64_t eager_candidates(const std::uint8_t* from) {
-  std::uint64_t candidates = 0;
-  for (std::size_t lane = 0; lane < 64; lane += kVectorBytes) {
-    const Bytes bytes = load<Bytes>(from + lane);
-    const Bytes previous = load<Bytes>(from + lane - 1);
-    const Bytes found = (breaks(bytes) & ~(blanks(bytes) & breaks(previous))) |
-                        opposite_signs(alphanumeric_signs(previous), alphanumeric_signs(bytes));
-    candidates |= std::uint64_t{lane_bits(found)} << lane;
+// Finds the bytes that end a span in eager mode, unless they are a blank or the second of a
+// letter-digit pair and come first in their span. A blank after a break never does.
+class Candidates {
+ public:
+  // For the next 64 bytes. The first call's must start a span.
+  std::uint64_t next(const std::uint8_t* from) {
+    std::uint64_t found = 0;
+    for (std::size_t lane = 0; lane < 64; lane += kVectorBytes) {
+      const Bytes bytes = load<Bytes>(from + lane);
+      const Bytes signs = alphanumeric_signs(bytes), marks = breaks(bytes);
+      const Bytes pairs = opposite_signs(one_lane_back(signs_, signs), signs);
+      const Bytes idle_blanks = blanks(bytes) & one_lane_back(breaks_, marks);
+      found |= std::uint64_t{lane_bits((marks ^ idle_blanks) | pairs)} << lane;
+      signs_ = signs;
+      breaks_ = marks;
+    }
+    return found;
   }
-  return candidates;
-}
 
-// Where a span from `start` becomes full, or 0 if it does not by `limit`.
-inline std::size_t end_when_full(const std::uint8_t* bytes, std::size_t start, std::size_t max_span,
-                                 std::size_t limit) {
-  std::size_t anchor = start;
-  while (anchor < limit && is_continuation(bytes[anchor])) ++anchor;
-  for (std::size_t end = std::max(start + max_span, anchor + 1); end <= limit; ++end) {
-    if (!ends_mid_character(bytes, start, end)) return end;
-  }
-  return 0;
-}
+ private:
+  Bytes signs_{}, breaks_{};
+};
 
 void segment_eager(const Settings& settings, Text text, Cursor& cursor, Cuts& cuts) {
   const std::size_t max_span = settings.max_span;
   std::size_t start = cursor.start;
   std::size_t word = start;
+  Candidates finder;
   for (; word + 64 <= text.size; word += 64) {
-    std::uint64_t candidates = eager_candidates(text.bytes + word);
+    std::uint64_t candidates = finder.next(text.bytes + word);
     if (!candidates) continue;
     // The division is slow, and needed only after a long stretch without a candidate.
     cuts.make_room(word - start < 64 ? 128 : (word - start) / max_span + 65);
@@ -63,17 +62,17 @@ void segment_eager(const Settings& settings, Text text, Cursor& cursor, Cuts& cu
     std::size_t count = cuts.count;
     for (; candidates; candidates &= candidates - 1) {
       const std::size_t at = word + lowest_bit(candidates);
-      while (unlikely(at - start >= max_span)) {
-        const std::size_t end = end_when_full(text.bytes, start, max_span, at);
-        if (!end) break;
-        ends[count] = start = end;
-        codes[count++] = kMaxSpan;
+      const std::size_t byte = text.bytes[at];
+      // One comparison catches a span that may have filled up and, by wrapping, one too short.
+      if (unlikely(at - start - kNeedsEarlierByte[byte] >= max_span - 1)) {
+        while (const std::size_t end = end_when_full(text.bytes, start, max_span, at)) {
+          ends[count] = start = end;
+          codes[count++] = kMaxSpan;
+        }
+        if (at - start < kNeedsEarlierByte[byte]) continue;
       }
-      const Boundary label = kLabelOf[true][text.bytes[at]];
-      // Whitespace is 1 and class_transition 4: the two labels that need an earlier byte.
-      if (unlikely(at - start < (0b10010u >> label & 1))) continue;
       ends[count] = start = at + 1;
-      codes[count++] = label;
+      codes[count++] = kLabelOf[true][byte];
     }
     cuts.count = count;
   }

@@ -91,7 +91,7 @@ def test_payloads_join_back_to_the_chunks(isa, configuration, chunks):
 def long_case(request):
     """Texts that cross blocks, with spans on both sides of each switch between kernels."""
     span = request.param
-    data = awkward_bytes(random.Random(span), 20_000)
+    data = awkward_bytes(random.Random(span), 35_000)
     if span > 100:
         data += data.replace(b"\n", b"").replace(b"\r", b"")
     return data, {(span, 256.0, m): reference.Atomizer(span, 256.0, m).segment(data) for m in MODES}

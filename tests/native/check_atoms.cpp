@@ -163,7 +163,8 @@ Bytes awkward_text(std::mt19937_64& random, std::size_t size) {
       const std::size_t share = 1 << random() % 5;
       mix.insert(mix.end(), share, random() % 8 ? kPieces[random() % kPieces.size()] : any_byte);
     }
-    for (int pieces = random() % (random() % 16 ? 200 : 3000); pieces--;) {
+    const int most = random() % 16 ? 200 : 3000;
+    for (int pieces = random() % most; pieces--;) {
       const std::string& piece = mix[random() % mix.size()];
       for (int times = random() % 64 ? 1 : random() % 70; times--;) {
         text.insert(text.end(), piece.begin(), piece.end());
