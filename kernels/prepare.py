@@ -69,12 +69,15 @@ def prepare(
 
     edits = 0
     if verdict == DRAW:
+        has_bans = (int_field(header, "ban_window") | int_field(header, "no_repeat_ngram")) > 0
+        has_bans |= int_field(header, "bad_words_end") > int_field(header, "forced_end")
         fixed_mask = permitted + state_row * row.words
         given_mask = bitmask + index.to(tl.int64) * bitmask_stride
         _start_bit_sets(row, header, fixed_mask, given_mask, bitmask_words, TILES.bit_words)
         tl.debug_barrier()
-        _ban_from_history(row, header, history, TILES.history)
-        _ban_from_entries(row, header, history, entries, TILES.history)
+        if has_bans:
+            _ban_from_history(row, header, history, TILES.history)
+            _ban_from_entries(row, header, history, entries, TILES.history)
         edits = _edit_scores(row, header, history, entries, TILES)
 
     copied = tl.where(fields == field("state_row"), state_row, copied)
@@ -218,6 +221,7 @@ def _edit_scores(
             is_open = has_bit(allowed, tokens & 31)
             tl.atomic_add(row.counts + places, 1, mask=is_open & (numbers < seen), sem="relaxed")
             tl.store(row.biases + places, bias.to(tl.float32, bitcast=True), mask=is_bias)
+            tl.store(row.tokens + places, tokens, mask=live)
             tl.store(row.scores + places, tl.where(is_open, raw, -INF), mask=live)
         tl.debug_barrier()
         _penalize(row, header, edits, BLOCK)

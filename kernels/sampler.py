@@ -8,8 +8,8 @@ import torch
 import triton
 
 from atom_fast._rows import WORD, words_for
-from atom_fast.kernels.finish import list_size
 from atom_fast.kernels.launch import INTERPRETED, address
+from atom_fast.kernels.lists import list_size
 from atom_fast.kernels.variants import ROOM_MULTIPLE, Tiles, Variant, variant
 from atom_fast.kernels.workspace import row_size
 
@@ -123,9 +123,8 @@ class TritonBackend:
             *((no_int32, -1) if logprobs is None else (address(logprobs), logprobs.stride(0))),
         )
         if distribution is not None:
-            kernels.probabilities.launch(
-                rows * self._scan_tiles, stream, batch, self._scan_tiles, address(distribution)
-            )
+            tiles = triton.cdiv(vocab_size, self.tiles.shares)
+            kernels.probabilities.launch(rows * tiles, stream, batch, tiles, address(distribution))
 
     def _variant(self, logits: torch.Tensor) -> Variant:
         row_stride, column_stride = logits.stride()

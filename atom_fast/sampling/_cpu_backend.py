@@ -26,8 +26,6 @@ class CpuBackend:
         out: torch.Tensor,
         logprobs: torch.Tensor | None,
     ) -> bool:
-        if logits.is_neg():
-            logits = logits.resolve_neg()
         inputs = self._inputs(logits, bitmask, slots)
         if logprobs is None:
             return self._tables().step(inputs, out.data_ptr(), out.stride()[0], 0, 0)
@@ -42,7 +40,6 @@ class CpuBackend:
         slots: torch.Tensor | None,
         out: torch.Tensor,
     ) -> bool:
-        logits = logits.resolve_neg()
         return self._tables().probabilities(self._inputs(logits, bitmask, slots), out.data_ptr())
 
     def _inputs(

@@ -106,6 +106,8 @@ class Stepper:
             )
         if bitmask is not None:
             bitmask = tensors.checked_bitmask(bitmask, count, self.device)
+        if logits.is_neg():  # A view whose sign torch has yet to apply.
+            logits = logits.resolve_neg()
         if self._through_cpu:
             return count, logits.detach().cpu(), None if bitmask is None else bitmask.cpu(), slots
         return count, logits, bitmask, slots
