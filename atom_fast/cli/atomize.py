@@ -75,7 +75,7 @@ def atomize(
             line = (
                 _json_line(packet) if format_name == "jsonl" else span_line(packet, colour=colour)
             )
-            sink.write(f"{line}\n".encode(encoding, errors="backslashreplace"))
+            sink.write(f"{line}\n".encode(encoding, errors="namereplace"))
 
 
 def _json_line(packet: "AtomPacket") -> str:

@@ -4,7 +4,42 @@
 #include <string>
 #include <utility>
 
+#include "support/parallel.h"
+
 namespace atom_fast::atoms {
+
+void Emitted::make_room_for(const Request& request) {
+  if (request.detail == Request::kCountOnly) return;
+  levels = Column<std::uint8_t>(cuts.count);
+  if (request.detail == Request::kContexts) {
+    contexts = Column<Context>(cuts.count);
+  } else {
+    starts = Column<std::int64_t>(cuts.count);
+    if (!request.out) features = Column<float>(cuts.count * kFeatureDim);
+  }
+}
+
+std::vector<Emitted> atomize_documents(const Settings& settings, const std::vector<Text>& texts,
+                                       std::size_t threads) {
+  // This thread segments, which is a few percent of the work, and allocates. Memory that a
+  // short-lived thread allocates goes back to the system when freed, to be faulted in again.
+  std::vector<Emitted> results(texts.size());
+  for (std::size_t index = 0; index < texts.size(); ++index) {
+    Emitted& emitted = results[index];
+    Cursor cursor;
+    emitted.settings = settings;
+    segment(settings, texts[index], true, cursor, emitted.cuts);
+    emitted.make_room_for({Request::kFeatures});
+    emitted.cuts.place_at(0, emitted.starts.data());
+  }
+  parallel_for(texts.size(), threads, [&](std::size_t index, std::size_t) {
+    Emitted& emitted = results[index];
+    Memory memory;
+    write_features(settings, emitted.packets(texts[index]), memory, emitted.features.data(),
+                   emitted.levels.data());
+  });
+  return results;
+}
 
 void Stream::load_pending(Text bytes, std::size_t last_soft_cut) {
   pending_.assign(bytes.bytes, bytes.bytes + bytes.size);
@@ -69,19 +104,13 @@ void Stream::describe_and_pass(Text text, const Request& request, Emitted& emitt
   }
   emitted.settings = settings;
   emitted.previous_length = previous_length;
-  const Packets packets{text, emitted.cuts.ends.data(), emitted.cuts.codes.data(), count,
-                        emitted.position};
+  emitted.make_room_for(request);
   Memory memory{*context, previous_length};
-  if (request.detail != Request::kCountOnly) emitted.levels = Column<std::uint8_t>(count);
   if (request.detail == Request::kFeatures) {
-    emitted.starts = Column<std::int64_t>(count);
-    if (!request.out) emitted.features = Column<float>(count * kFeatureDim);
-    write_features(settings, packets, memory,
-                   request.out ? request.out->data : emitted.features.data(),
-                   emitted.levels.data());
+    float* rows = request.out ? request.out->data : emitted.features.data();
+    write_features(settings, emitted.packets(text), memory, rows, emitted.levels.data());
   } else {
-    if (request.detail == Request::kContexts) emitted.contexts = Column<Context>(count);
-    follow_context(packets, memory, emitted.contexts.data(), emitted.levels.data());
+    follow_context(emitted.packets(text), memory, emitted.contexts.data(), emitted.levels.data());
   }
   if (!count) return;
   context = std::make_shared<Context>(memory.context);

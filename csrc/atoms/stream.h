@@ -37,7 +37,18 @@ struct Emitted {
   Column<std::uint8_t> levels;
   Column<Context> contexts;
   Column<float> features;
+
+  Packets packets(Text text) const {
+    return {text, cuts.ends.data(), cuts.codes.data(), cuts.count, position};
+  }
+
+  // Allocates the columns that the request will fill.
+  void make_room_for(const Request& request);
 };
+
+// The packets and features of each text, as a stream of its own.
+std::vector<Emitted> atomize_documents(const Settings& settings, const std::vector<Text>& texts,
+                                       std::size_t threads);
 
 // A call that throws leaves the stream as it was.
 class Stream {

@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "bindings/dlpack.h"
-#include "support/parallel.h"
 
 namespace atom_fast::bindings {
 namespace {
@@ -128,15 +127,11 @@ py::list atomize_many(SharedStream& self, const std::vector<py::bytes>& document
     texts.push_back(Borrowed(document).text());
     total += texts.back().size;
   }
-  std::vector<Emitted> results(texts.size());
+  std::vector<Emitted> results;
   {
     std::optional<py::gil_scoped_release> unlocked;
     if (total >= kLongInput) unlocked.emplace();
-    parallel_for(texts.size(), std::min(threads, total / kLongInput + 1),
-                 [&](std::size_t index, std::size_t) {
-                   results[index] =
-                       Stream(settings).feed(texts[index], false, true, {Request::kFeatures});
-                 });
+    results = atomize_documents(settings, texts, std::min(threads, total / kLongInput + 1));
   }
   py::list batches;
   for (Emitted& emitted : results) batches.append(batch_parts(emitted));

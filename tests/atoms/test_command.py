@@ -54,7 +54,8 @@ def test_colour():
 
 
 def test_an_ascii_terminal():
-    assert r'"\u6e21"' in run(stdin="渡".encode(), charset="ascii").stdout
+    shown = run(stdin="é".encode() + b"\xe9", charset="ascii").stdout
+    assert r'"\N{LATIN SMALL LETTER E WITH ACUTE}\xe9"' in shown
 
 
 @pytest.mark.parametrize("data", [DATA, b""], ids=["text", "empty"])
