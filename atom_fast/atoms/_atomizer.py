@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from atom_fast import _native
 from atom_fast.atoms import _inputs
 from atom_fast.atoms._batch import AtomBatch, Spans
 from atom_fast.atoms._inputs import ByteValues, byte_view, counter, text_view
-from atom_fast.atoms._packet import LABELS, MAKER, AtomPacket
+from atom_fast.atoms._packet import LABELS, MAKER, AtomPacket, from_dlpack
 
 if TYPE_CHECKING:
     from atom_fast._native import _BatchParts
