@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch.utils import dlpack
 
 from atom_fast import _native
 
 # For a capsule, the public function only calls the private one, at the cost of a Python frame.
-from_dlpack: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+from_dlpack: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", dlpack.from_dlpack)
 
 # By boundary code. Code 0 stands for any label that a caller makes up.
 LABELS = (
