@@ -78,7 +78,7 @@ class TritonBackend:
         rows, vocab_size = logits.shape
         history_stride, entry_stride = state.history.stride(0), state.entries.stride(0)
         mentions = history_stride + entry_stride // 2 + WORD
-        edit_room = _round_up(min(mentions, vocab_size), ROOM_MULTIPLE)
+        edit_room = _round_up(min(mentions, vocab_size) + 1, ROOM_MULTIPLE)
         finishers = min(rows, self._finishers)
         lists_offset = rows * row_size(self._word_room, edit_room)
         # Nothing in it outlives the step, so it comes from torch's allocator, like an activation.

@@ -52,22 +52,22 @@ def deal(row: Row, HANDS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def top_k_floor(hands: tl.tensor, top_k: tl.tensor, top: tl.tensor) -> tl.tensor:
     """A score that k hands reach, and so k tokens, and few more hands if ties allow."""
-    # A round tries three scores, and counts for all in one sum.
-    TALLY: tl.constexpr = tl.int32 if hands.shape[0] < 1024 else tl.int64
-    BITS: tl.constexpr = TALLY.primitive_bitwidth // 3
+    # A round tries three scores if their counts fit in one sum.
+    TRIALS: tl.constexpr = 3 if hands.shape[0] < 1024 else 1
+    BITS: tl.constexpr = 30 // TRIALS
     reached = tl.sum((hands > -INF).to(tl.int32))
     lowest = tl.where(reached < top_k, -INF, tl.min(tl.where(hands > -INF, hands, INF)))
     low, high = to_ordered(lowest).to(tl.int64), to_ordered(top).to(tl.int64) + 1
-    while (reached > top_k + top_k // 16 + 2) & (high - low > 3):
-        origin, stride = low, (high - low) >> 2
-        tally = tl.zeros(hands.shape, TALLY)
-        for trial in tl.static_range(3):
+    while (reached > top_k + top_k // 16 + 2) & (high - low > TRIALS):
+        origin, stride = low, (high - low) // (TRIALS + 1)
+        tally = tl.zeros(hands.shape, tl.int32)
+        for trial in tl.static_range(TRIALS):
             score = from_ordered((origin + stride * (trial + 1)).to(tl.int32))
-            tally += (hands >= score).to(TALLY) << (trial * BITS)
+            tally += (hands >= score).to(tl.int32) << (trial * BITS)
         tallies = tl.sum(tally)
-        for trial in tl.static_range(3):
+        for trial in tl.static_range(TRIALS):
             tried = origin + stride * (trial + 1)
-            found = (tallies >> (trial * BITS)).to(tl.int32) & ((1 << BITS) - 1)
+            found = (tallies >> (trial * BITS)) & ((1 << BITS) - 1)
             low, reached = (
                 tl.where(found >= top_k, tried, low),
                 tl.where(found >= top_k, found, reached),

@@ -73,7 +73,9 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
     wide_index = index.to(tl.int64)
     start = workspace + wide_index * (5 * word_room + 4 * edit_room + 2 * PLAN_FIELDS)
     by_word = start + 2 * PLAN_FIELDS
-    by_edit = by_word + 5 * word_room
+    # Off by one on purpose: aligned, these lists would be loaded as vectors, in a layout that
+    # every gather and atomic operation beside them would then have to convert.
+    by_edit = by_word + 5 * word_room + 1
     return Row(
         logits + wide_index * row_stride,
         1 if ALIGNED else column_stride.to(tl.int64),
