@@ -76,7 +76,7 @@ def collect(
     return count, above
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def bracket_by_sample(
     row: Row,
     lists: Lists,

@@ -62,7 +62,7 @@ def draw_from_short_list(
     return tl.load(keys + place), edge, tl.sum(tl.where(kept, masses, 0))
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def race_words(
     row: Row,
     lists: Lists,
@@ -73,6 +73,7 @@ def race_words(
     TILES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The winning word and the total mass. With no word listed, all run, from their summaries."""
+    tl.debug_barrier()  # The keys are done with, and their room takes the masses.
     kept_masses = lists.keys.to(tl.pointer_type(tl.float32))
     for start in range(0, listed, TILES.visit):
         visited = start + tl.arange(0, TILES.visit)
@@ -109,7 +110,7 @@ def race_tokens(
     return tl.max(tl.where(tokens == token, keys, LOWEST))
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def best_token(row: Row, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     word = row.words
     for start in range(0, row.words, BLOCK):

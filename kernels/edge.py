@@ -35,7 +35,7 @@ def narrow(
     elif top_k <= TILES.hands // 2:
         edge = score_floor(top_k_floor(hands, top_k, softmax.top))
     else:
-        edge = score_floor(top_k_floor(deal(row, TILES.words, TILES.words), top_k, softmax.top))
+        edge = score_floor(_large_k_floor(row, top_k, softmax.top, TILES.words))
 
     # One round is usual. Another follows if the nucleus lay outside its bounds, or to list just
     # the top k after finding them among too many.
@@ -80,6 +80,11 @@ def min_p_floor(top: tl.tensor, gap: tl.tensor) -> tl.tensor:
     rounded = exact.to(tl.float32)
     rounded_down = (rounded.to(tl.float64) < exact) & (rounded > -INF)
     return score_floor(rounded) + (rounded_down.to(tl.int64) << 32)
+
+
+@triton.jit(noinline=True)
+def _large_k_floor(row: Row, top_k: tl.tensor, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    return top_k_floor(deal(row, BLOCK, BLOCK), top_k, top)
 
 
 @triton.jit

@@ -2,6 +2,9 @@
 
 Its lists have room for the whole vocabulary, so that no k or nucleus is too large. To bound that
 memory there are only as many programs as the GPU runs at once, and each takes rows in turn.
+
+The stages off the shortest path are `noinline`. Inlined into the loop over rows, their addresses
+and scratch values would all be kept in registers from start to end, and would spill.
 """
 
 import triton

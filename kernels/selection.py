@@ -11,7 +11,7 @@ from atom_fast.kernels.lists import append, close_keys, load_keys
 from atom_fast.kernels.ranking import HIGHEST, LOWEST, Softmax, fixed, key_score, weight
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def select(
     keys: tl.tensor,
     count: tl.tensor,

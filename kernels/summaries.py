@@ -76,7 +76,7 @@ def top_k_floor(hands: tl.tensor, top_k: tl.tensor, top: tl.tensor) -> tl.tensor
     return from_ordered(low.to(tl.int32))
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def nucleus_depth(
     row: Row, nucleus: tl.tensor, softmax: Softmax, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

@@ -34,12 +34,14 @@ class SamplingError(ValueError):
 
 
 def error_from_status(status: Sequence[int], tokens: torch.Tensor | None) -> SamplingError:
-    """`status` has a code for each row, then one for slots that name no row."""
-    *codes, stray_slot = status
+    """`status` has a code for each row, then one for a bad slot or a row since replaced."""
+    *codes, rowless = status
     causes = {row: _CAUSES[Failure(code)] for row, code in enumerate(codes) if code}
     parts = [f"row {row}: {cause}" for row, cause in list(causes.items())[:_ROWS_NAMED]]
     if len(causes) > _ROWS_NAMED:
         parts.append(f"and {len(causes) - _ROWS_NAMED} more rows")
-    if stray_slot:
+    if rowless == Failure.BAD_SLOT:
         parts.append(f"slots held a value outside -1 to {len(codes) - 1}")
+    elif rowless:
+        parts.append(f"a row that has since been replaced: {_CAUSES[Failure(rowless)]}")
     return SamplingError("; ".join(parts), causes, tokens)

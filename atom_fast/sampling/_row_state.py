@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from atom_fast._rows import FIELD, HEADER, Failure, words_for
 from atom_fast.sampling._history_bound import HistoryBound
-from atom_fast.sampling._packing import pack
+from atom_fast.sampling._packing import PackedParams, pack
 from atom_fast.sampling._params import SamplingParams
 from atom_fast.sampling._values import MAX_HISTORY
 
@@ -33,7 +33,7 @@ class RowState:
     those, so rolling back, reordering and saving have nothing else to keep in line.
 
     The tables have one spare row at the end. It takes the writes of skipped rows in `accept`, and
-    its status reports slots that name no row.
+    its status keeps the failures that belong to no row: see `error_from_status`.
     """
 
     def __init__(
@@ -60,16 +60,16 @@ class RowState:
         self.history = self._table((max_history or 0) + 1)
         entries = _SPARE_ENTRIES[device.type] if max_entries is None else max_entries
         self.entries = self._table(entries + 1, 2)
-        self.write(0, rows)
+        self.write(0, rows, replacing=False)
 
     @property
     def history_capacity(self) -> int:
         return self.history.shape[1] - 1
 
-    def write(self, first: int, rows: Sequence[Row]) -> None:
+    def write(self, first: int, rows: Sequence[Row], *, replacing: bool = True) -> None:
         """Replaces the rows from `first` on, or raises and changes none."""
         distinct = {id(row.params): row.params for row in rows}
-        packs = {key: pack(params, self.vocab_size) for key, params in distinct.items()}
+        packs = {key: self._pack(params, rows) for key, params in distinct.items()}
         longest = max((len(row.history) for row in rows), default=0)
         most_entries = max((len(packed.entries) for packed in packs.values()), default=0)
         self.fit(longest, most_entries)
@@ -90,6 +90,8 @@ class RowState:
         fields["stream"] = [row.stream for row in rows]
 
         span = slice(first, first + len(rows))
+        if replacing:
+            self._keep_failures(self.status[span])
         _upload(self.header, span, header)
         _upload(self.permitted, span, permitted)
         _upload(self.history, np.s_[span, :longest], history)
@@ -159,9 +161,22 @@ class RowState:
         self.header[: self.rows, _LENGTH_AND_STEP] -= undone[:, None]
 
     def reorder(self, sources: Sequence[int]) -> None:
-        order = torch.tensor(sources, dtype=torch.int64).to(self.device, non_blocking=True)
-        for table in (self.header, self.status, self.permitted, self.history, self.entries):
-            table[: self.rows] = table[order]
+        moved = [row for row, source in enumerate(sources) if source != row]
+        if not moved:
+            return
+        dropped = sorted(set(moved) - set(sources))
+        targets, origins = self._indices(moved), self._indices([sources[row] for row in moved])
+        if dropped:
+            self._keep_failures(self.status[self._indices(dropped)])
+        used = self.headers()["length"].max() if self.header.is_cpu else self.history_capacity
+        for table in (
+            self.header,
+            self.status,
+            self.permitted,
+            self.history[:, :used],
+            self.entries,
+        ):
+            table[targets] = table[origins]
         self.params = [self.params[source] for source in sources]
 
     def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
@@ -185,6 +200,22 @@ class RowState:
         if self.max_entries is None and entries >= self.entries.shape[1]:
             self.entries = self._widened(self.entries, entries + 1)
 
+    def _pack(self, params: SamplingParams, rows: Sequence[Row]) -> PackedParams:
+        try:
+            return pack(params, self.vocab_size)
+        except ValueError as error:
+            index = [row.params for row in rows].index(params)
+            raise ValueError(f"{error} (row {index})" if len(rows) > 1 else str(error)) from None
+
+    def _keep_failures(self, codes: torch.Tensor) -> None:
+        """A row that is about to be replaced may have failed with nobody looking."""
+        self.status[self.rows :] = torch.cat([codes, self.status[self.rows :]]).amax(0, True)
+
+    def _indices(self, rows: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(rows, dtype=torch.int64, device="cpu").to(
+            self.device, non_blocking=True
+        )
+
     def _grow_history(self, longest: int) -> None:
         capacity = min(2 * (longest + self._spare), MAX_HISTORY)
         if capacity > self.history_capacity:
@@ -193,6 +224,8 @@ class RowState:
     def _widened(self, table: torch.Tensor, columns: int) -> torch.Tensor:
         wider = self._table(columns, *table.shape[2:])
         wider[:, : table.shape[1]] = table
+        if table.is_cuda:  # Else the stream that made it could reuse it while this one still reads.
+            table.record_stream(torch.cuda.current_stream(self.device))
         return wider
 
     def _table(self, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:

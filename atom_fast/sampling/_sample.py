@@ -52,8 +52,10 @@ def sample(
     steps = counts("step", 0 if step is None else step, count)
     histories = [()] * count if history is None else one_a_row("history", history, count)
     rows = [
-        row._replace(history=token_ids("each row of history", tokens, vocab_size), step=steps_taken)
-        for row, tokens, steps_taken in zip(rows, histories, steps, strict=True)
+        row._replace(
+            history=token_ids(f"history[{index}]", histories[index], vocab_size), step=steps[index]
+        )
+        for index, row in enumerate(rows)
     ]
     stepper = Stepper(
         rows,

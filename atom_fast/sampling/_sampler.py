@@ -194,6 +194,7 @@ class Sampler:
         """Resumes from `state_dict` of a sampler with as many rows and tokens, on any backend."""
         rows = saved_state.load(state, self._state.rows, self._state.vocab_size)
         self._state.write(0, rows)
+        self._stepper.loaded_failures |= any(row.status for row in rows)
         self._streams = [row.stream for row in rows]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -41,8 +41,12 @@ def _load_row(saved: Any, where: str, vocab_size: int) -> Row:
     if not isinstance(params, Mapping):
         raise TypeError(f"{where}['params'] must be a dict, not {type(params).__name__}")
     history = token_ids(f"{where}['history']", tokens, vocab_size)
+    try:
+        loaded = SamplingParams(**params)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{where}['params']: {error}") from None
     return Row(
-        SamplingParams(**params),
+        loaded,
         integer(f"{where}['seed']", seed, 0, MAX_SEED),
         integer(f"{where}['stream']", stream, 0, MAX_ROWS),
         history,

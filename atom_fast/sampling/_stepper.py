@@ -26,6 +26,7 @@ class Stepper:
         make_backend, home = choose_backend(backend, device)
         self.device = device
         self.strict = strict
+        self.loaded_failures = False  # A backend reports only its own.
         self.state = RowState(rows, vocab_size, home, max_history, max_entries)
         self._backend = make_backend(self.state, fill_token)
         self._through_cpu = home != device
@@ -61,7 +62,7 @@ class Stepper:
                 logprobs_out.detach().copy_(logprobs)
         else:
             failed = self._backend.step(logits, bitmask, slots, out, logprobs_out)
-        if failed and self.strict:
+        if (failed or self.loaded_failures) and self.strict:
             self.check(out)
         return out
 
@@ -71,11 +72,13 @@ class Stepper:
         count, logits, bitmask, slots = self._inputs(logits, bitmask, slots)
         out = torch.empty(logits.shape, dtype=torch.float32, device=logits.device)
         self.state.pin_if_capturing()
-        if count and self._backend.probabilities(logits, bitmask, slots, out) and self.strict:
+        failed = count and self._backend.probabilities(logits, bitmask, slots, out)
+        if (failed or self.loaded_failures) and self.strict:
             self.check()
         return out.to(self.device)
 
     def check(self, tokens: torch.Tensor | None = None) -> None:
+        self.loaded_failures = False
         status = self.state.status.tolist()
         if any(status):
             self.state.status.zero_()

@@ -24,6 +24,9 @@ _FLOAT32_BOUND = 2.0**128 - 2.0**103
 
 
 def integer(name: str, value: Any, low: int, high: int = MAX_COUNT) -> int:
+    # A mask given in place of ids would pass for zeros and ones.
+    if isinstance(value, bool) or getattr(value, "dtype", None) is torch.bool:
+        raise TypeError(f"{name} must be an integer, not bool")
     try:
         number = operator.index(value)
     except TypeError:

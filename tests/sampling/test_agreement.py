@@ -131,3 +131,12 @@ def test_the_judge_refuses_wrong_answers():
     for count in (kept - 1, kept + 1):
         with pytest.raises(AssertionError):
             case.assert_probabilities(case.distribution(top_p=1.0, top_k=count))
+
+
+@pytest.mark.parametrize("spread", [0.05, 1], ids=["flat", "varied"])
+def test_draws_from_a_nucleus_of_most_of_a_large_vocabulary(fast_path, spread):
+    params, logits = Params(seed=4, top_p=0.9), scrambled(1, 131_072) * spread
+    steps = fast_path.size(fast=200, slow=1)
+    case, sampler = Case(logits[0].numpy(), params), fast_path.sampler(params, 131_072)
+    drawn = [token for (token,) in decode(sampler, fast_path.tensor(logits), steps)]
+    assert drawn == case.tokens(steps).tolist()

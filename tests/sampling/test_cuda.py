@@ -222,6 +222,22 @@ def test_a_side_stream():
     assert torch.stack(tokens).tolist() == expected
 
 
+def test_the_history_grows_on_a_side_stream():
+    sampler, logits = on_gpu(Params(temperature=0, ban_window=9), 8), GPU.tensor([[0] * 8])
+    sampler.reset(0, history=[0, 1])
+    on_gpu(GREEDY, 8).step(logits)
+    old_table, stream = sampler._state.history.shape, torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        sampler._state.fit(history=10_000, entries=0)
+        token = sampler.step(logits)
+    # These would take the old table's memory while its copy still waits.
+    _ = [torch.full(old_table, 7, dtype=torch.int32, device="cuda") for _ in range(8)]
+    stream.synchronize()
+    assert token.item() == 2
+
+
 def test_contiguous_rows_past_two_to_the_31():
     rows, size = 8200, 262_144
     if torch.cuda.mem_get_info()[0] < 20 << 30:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from atom_fast import SamplingError
 from atom_fast import SamplingParams as Params
 from tests.sampling.helpers import REFERENCE, decode, saved, scrambled
 from tests.sampling.oracle import Case
@@ -231,3 +232,28 @@ def test_the_thread_count_does_not_matter(backend):
             assert backend.sample(logits, params, step=0) == expected
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("replace", ["reset", "reorder", "load_state_dict"])
+def test_replacing_a_failed_row_does_not_hide_the_failure(backend, replace):
+    sampler = backend.sampler(Params(temperature=0), 2, rows=2, strict=False)
+    arguments = {"reset": 1, "reorder": [0, 0], "load_state_dict": sampler.state_dict()}
+    sampler.step(backend.tensor([[0, 1], [0, float("nan")]]))
+    getattr(sampler, replace)(arguments[replace])
+    assert sampler.status.tolist() == [0, 0]
+    with pytest.raises(SamplingError, match="since been replaced: NaN"):
+        sampler.check()
+    sampler.check()
+
+
+def test_a_mask_is_not_taken_for_ids(backend):
+    sampler, mask = backend.sampler(Params(), 3, rows=3), torch.tensor([True, False, True])
+    for call in (
+        lambda: sampler.reorder(mask),
+        lambda: sampler.reorder(list(mask)),
+        lambda: sampler.reset(0, history=mask),
+        lambda: sampler.accept(mask.tolist()),
+        lambda: Params(stop_tokens=mask.numpy()),
+    ):
+        with pytest.raises(TypeError, match="not bool"):
+            call()

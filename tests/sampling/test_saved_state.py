@@ -92,6 +92,9 @@ def test_an_unchecked_failure_is_saved(backend):
     resumed.load_state_dict(sampler.state_dict())
     with pytest.raises(SamplingError, match="row 1: NaN"):
         resumed.check()
+    resumed.load_state_dict(sampler.state_dict())
+    with pytest.raises(SamplingError, match="row 1: NaN"):
+        resumed.step(backend.tensor([[0] * SIZE]), slots=backend.indices([0]))
 
 
 def test_a_bad_state_is_named_and_changes_nothing(backend):
