@@ -26,7 +26,7 @@ _SAMPLING_ERROR = tl.constexpr(0.06)
 def plain_logits(row: Row, words: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The [n, 32] logits of the allowed tokens that are not edited, and all the ids."""
     allowed = tl.load(row.allowed + words, mask=live, other=0)
-    edited = tl.load(row.edited + words, mask=live, other=0)
+    edited = tl.load(row.edited + words, mask=live & (int_field(row.plan, "edits") > 0), other=0)
     tokens = words[:, None] * WORD + tl.arange(0, WORD)[None, :]
     return masked_logits(row, words, live, allowed & ~edited, 16), tokens
 

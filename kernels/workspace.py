@@ -10,7 +10,7 @@ Each row of logits has, in int32 units:
 
 An edited token has a bias or a penalty, or lies in a last word that the vocabulary does not fill.
 Its score is in the short list, as -inf if it is masked, so the logits are only ever read in whole
-words.
+words. A row with no edits leaves `edited` and `rank` unwritten.
 """
 
 from typing import NamedTuple
@@ -165,7 +165,8 @@ def token_scores(row: Row, tokens: tl.tensor) -> tl.tensor:
     """The scores of any tokens, with -inf for those that are masked or past the vocabulary."""
     words, lanes, live = tokens >> 5, tokens & 31, tokens < row.vocab_size
     allowed = tl.load(row.allowed + words, mask=live, other=0)
-    edited = tl.load(row.edited + words, mask=live, other=0)
-    rank = tl.load(row.rank + words, mask=live & (int_field(row.plan, "edits") > 0), other=0)
+    has_edits = int_field(row.plan, "edits") > 0
+    edited = tl.load(row.edited + words, mask=live & has_edits, other=0)
+    rank = tl.load(row.rank + words, mask=live & has_edits, other=0)
     scores = tl.where(has_bit(allowed, lanes), load_logits(row, tokens, live), -INF)
     return tl.load(row.scores + rank + bits_below(edited, lanes), has_bit(edited, lanes), scores)
