@@ -28,7 +28,7 @@ class LanguageModel(Protocol):
 def best_model(text: bytes, device: torch.device) -> LanguageModel:
     try:
         return HubModel(device)
-    except ImportError as error:
+    except (ImportError, hub.DamagedCache) as error:
         report.line("note", str(error))
     except hub.HubUnreachable as error:
         report.line("note", f"the Hugging Face hub cannot be reached: {error}")

@@ -1,5 +1,6 @@
 """The demo's second half: a decode loop through the fused sampler."""
 
+import importlib.util
 import textwrap
 from collections.abc import Callable, Sequence
 
@@ -17,8 +18,8 @@ from atom_fast.sampling import Sampler, SamplingParams
 
 def show_sampler(text: bytes) -> bool:
     """Returns whether every token was the reference's."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    on_gpu = device.type == "cuda"
+    on_gpu = torch.cuda.is_available() and importlib.util.find_spec("triton") is not None
+    device = torch.device("cuda" if on_gpu else "cpu")
     path = f"Triton, {torch.cuda.get_device_name()}" if on_gpu else f"C++, {_native.active_isa()}"
     report.heading("Sampler", path)
     model = best_model(text, device)

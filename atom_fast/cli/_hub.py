@@ -12,6 +12,10 @@ class HubUnreachable(Exception):
     pass
 
 
+class DamagedCache(Exception):
+    pass
+
+
 def load_model() -> tuple[Any, Any]:
     """Returns the model and its tokenizer. A cached copy needs no network."""
     try:
@@ -35,6 +39,8 @@ def load_model() -> tuple[Any, Any]:
         return load(cached=True)
     except OSError:
         _require_hub()
+    except Exception as error:  # Each file format's reader has errors of its own.
+        raise DamagedCache(f"the cached {MODEL} cannot be read: {_first_line(error)}") from error
     try:
         return load(cached=False)
     except Exception as error:  # A broken download raises whatever the HTTP client does.

@@ -6,12 +6,12 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
+from atom_fast.cli._output import opened_output
 from atom_fast.cli._spans import span_line
 
 if TYPE_CHECKING:
@@ -20,8 +20,15 @@ if TYPE_CHECKING:
 _FORMAT_OF_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".npz": "npz"}
 
 
+class _Input(click.File):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-" and sys.stdin is None:
+            self.fail("standard input is closed", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 @click.command()
-@click.argument("file", type=click.File("rb"), default="-")
+@click.argument("file", type=_Input("rb"), default="-")
 @click.option(
     "-o",
     "--output",
@@ -58,12 +65,11 @@ def atomize(
     from atom_fast.cli._npz import write_npz
 
     atomizer = Atomizer(max_span_bytes, phase_period, pack_mode)
-    if format_name is None:
-        format_name = _FORMAT_OF_SUFFIX.get(output.suffix.lower(), "spans") if output else "spans"
-    if output and output.is_file() and os.path.samestat(output.stat(), os.fstat(file.fileno())):
-        raise click.ClickException(f"{output} is the input: choose another output file")
+    if output == Path("-"):
+        output = None
+    format_name = format_name or _format_of(output)
 
-    with _opened(output) as sink:
+    with opened_output(output, file) as sink:
         if format_name == "npz":
             if sink.isatty():
                 raise click.ClickException("npz is binary: name a file with --output")
@@ -76,6 +82,13 @@ def atomize(
                 _json_line(packet) if format_name == "jsonl" else span_line(packet, colour=colour)
             )
             sink.write(f"{line}\n".encode(encoding, errors="namereplace"))
+
+
+def _format_of(output: Path | None) -> str:
+    suffix = output.suffix.lower() if output else ""
+    if suffix in (".json", ".npy"):
+        raise click.ClickException(f"there is no {suffix} format: use .jsonl, .npz or --format")
+    return _FORMAT_OF_SUFFIX.get(suffix, "spans")
 
 
 def _json_line(packet: "AtomPacket") -> str:
@@ -94,27 +107,3 @@ def _chunks(file: io.BufferedReader, sink: IO[bytes]) -> Iterator[bytes]:
         yield chunk
         sink.flush()
         chunk = file.read1(65536)
-
-
-@contextmanager
-def _opened(path: Path | None) -> Iterator[IO[bytes]]:
-    """Standard output, or a file that takes its name only once it is whole."""
-    if path is None:
-        yield sys.stdout.buffer
-        sys.stdout.buffer.flush()
-    elif path.exists() and not path.is_file():  # A device or a named pipe.
-        with path.open("wb") as sink:
-            yield sink
-    else:
-        target = path.resolve()
-        unfinished = target.with_name(f"{target.name}.{os.getpid()}.part")
-        try:
-            with unfinished.open("wb") as sink:
-                yield sink
-            unfinished.replace(target)
-        except OSError as error:
-            if error.filename == str(unfinished):
-                error.filename = str(path)
-            raise
-        finally:
-            unfinished.unlink(missing_ok=True)

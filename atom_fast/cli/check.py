@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import click
 
-from atom_fast import __version__, _native
+from atom_fast import __version__
 from atom_fast.cli import _report as report
 
 
@@ -35,6 +35,8 @@ def _passes(label: str, run: Callable[[], tuple[int, int, str]]) -> bool:
 
 def _show_machine() -> None:
     import torch
+
+    from atom_fast import _native
 
     report.heading("Versions")
     report.line("atom_fast", __version__)

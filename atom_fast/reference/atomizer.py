@@ -1,7 +1,7 @@
 """The format atomizer-v1-byte-span, a byte at a time.
 
 This is the definition that the compiled `atom_fast.Atomizer` is tested against. It favours being
-read over speed, and checks only the arguments that the format itself rules out.
+read over speed, so its errors are plainer than the compiled class's.
 """
 
 import math
@@ -14,6 +14,8 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 import torch
+
+__all__ = ["Atomizer"]
 
 Floats = npt.NDArray[np.float32]
 
@@ -91,6 +93,11 @@ def as_bytes(data: str | Iterable[int]) -> bytes:
     return data.encode() if isinstance(data, str) else bytes(iter(data))
 
 
+def has_room(out: torch.Tensor, rows: int) -> bool:
+    is_matrix = out.shape[1:] == (Atomizer.FEATURE_DIM,) and out.is_contiguous()
+    return is_matrix and out.dtype == torch.float32 and len(out) >= rows
+
+
 @dataclass(frozen=True)
 class AtomPacket:
     payload: bytes
@@ -100,7 +107,15 @@ class AtomPacket:
     level: int
     phase: float
     duration: float
-    features: torch.Tensor = field(compare=False)
+    features: torch.Tensor = field(hash=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, AtomPacket):
+            return NotImplemented
+        mine, theirs = (
+            {**vars(each), "features": each.features.tolist()} for each in (self, other)
+        )
+        return mine == theirs
 
     @property
     def length(self) -> int:
@@ -168,17 +183,20 @@ class Atomizer:
     def __init__(
         self, max_span_bytes: int = 32, phase_period: float = 256.0, pack_mode: str = "linguistic"
     ) -> None:
-        self.max_span_bytes = int(max_span_bytes)
-        self.phase_period = float(phase_period)
-        self.pack_mode = pack_mode.strip().lower()
+        self.max_span_bytes = max_span_bytes
+        self.phase_period = phase_period
+        self.pack_mode = pack_mode
         self.legacy_gen_labels = False
-        if self.max_span_bytes < 1:
-            raise ValueError("max_span_bytes must be at least 1")
-        if not self.phase_period > 0:
-            raise ValueError("phase_period must be above 0")
-        if self.pack_mode not in ("linguistic", "eager"):
-            raise ValueError("pack_mode must be 'linguistic' or 'eager'")
         self.reset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "max_span_bytes" and (value := int(value)) < 1:
+            raise ValueError("max_span_bytes must be at least 1")
+        if name == "phase_period" and not (value := float(value)) > 0:
+            raise ValueError("phase_period must be above 0")
+        if name == "pack_mode" and (value := value.strip().lower()) not in ("linguistic", "eager"):
+            raise ValueError("pack_mode must be 'linguistic' or 'eager'")
+        super().__setattr__(name, value)
 
     # Segmentation.
 
@@ -332,14 +350,19 @@ class Atomizer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version", self.VERSION) != self.VERSION:
             raise ValueError(f"state has version {state['version']!r}, not {self.VERSION!r}")
-        context = state.get("context_group", [0.0] * 16)
-        self.context_group = torch.as_tensor(context, dtype=torch.float32, device="cpu").clone()
-        self.position = int(state.get("position", 0))
-        self.previous_length = int(state.get("previous_length", 0))
-        self.packet_count = int(state.get("packet_count", 0))
-        self._buffer = bytearray(state.get("buffer", b""))
-        self._buffer_start = int(state.get("buffer_start", self.position))
-        self._last_soft_cut = int(state.get("last_soft_cut", 0))
+        context = torch.as_tensor(state.get("context_group", [0.0] * 16), dtype=torch.float32)
+        if context.shape != (16,):
+            raise ValueError("context_group must have shape (16,)")
+        position = int(state.get("position", 0))
+        vars(self).update(
+            context_group=context.cpu().clone(),
+            position=position,
+            previous_length=int(state.get("previous_length", 0)),
+            packet_count=int(state.get("packet_count", 0)),
+            _buffer=bytearray(iter(state.get("buffer", b""))),
+            _buffer_start=int(state.get("buffer_start", position)),
+            _last_soft_cut=int(state.get("last_soft_cut", 0)),
+        )
 
     # The bulk calls.
 
@@ -351,7 +374,12 @@ class Atomizer:
         flush: bool = True,
         out: torch.Tensor | None = None,
     ) -> AtomBatch:
-        return AtomBatch(self.encode_bytes(as_bytes(data), reset, flush), out)
+        before = self.state_dict()
+        packets = self.encode_bytes(as_bytes(data), reset, flush)
+        if out is not None and not has_room(out, len(packets)):
+            self.load_state_dict(before)
+            raise ValueError(f"out must be contiguous float32 [{len(packets)} or more, 320]")
+        return AtomBatch(packets, out)
 
     def atomize_many(
         self, documents: Iterable[str | bytes], *, threads: int | None = None

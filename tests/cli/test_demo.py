@@ -155,3 +155,15 @@ def test_the_ngram_model_mixes_counts_of_every_order():
     found = ByteNgramModel(b"abac", CPU).read([ord("a")])[0].exp().numpy()
     unigrams = (np.bincount(list(b"abac"), minlength=256) + 1 / 256) / 5
     assert_distribution(found, (np.bincount(list(b"bc"), minlength=256) + unigrams) / 3)
+
+
+def test_a_damaged_cache_is_named_and_the_text_stands_in(monkeypatch):
+    transformers = pytest.importorskip("transformers")
+
+    def truncated(name, local_files_only):
+        raise EOFError("incomplete metadata")
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", truncated)
+    result = demo("-", input=TEXT)
+    assert result.exit_code == 0, result.output
+    assert "cached distilbert/distilgpt2 cannot be read: incomplete metadata" in result.output
