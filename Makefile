@@ -10,7 +10,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
-.PHONY: test demo lint build bench report gpu-check sanitize neon-check oldest-triton
+.PHONY: test demo lint build bench report gpu-check gpu-sanitize sanitize neon-check oldest-triton
 
 test: lint build
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -55,6 +55,17 @@ gpu-check:
 	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py --benchmark-quiet \
 		--benchmark-json $(RESULTS)/gpu.json
 	$(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json
+
+# Without torch's cache each tensor is an allocation of its own, so a stray access shows.
+GPU_TOOLS ?= memcheck racecheck synccheck initcheck
+gpu-sanitize:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	for tool in $(GPU_TOOLS); do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+		$(PYTHON) -m pytest -q -k 'kernels or triton' tests/kernels/test_paths.py \
+		tests/kernels/test_launches.py tests/sampling/test_agreement.py \
+		--deselect tests/sampling/test_agreement.py::test_fewer || exit; \
+	done
 
 # The stand-alone checks, then the Python tests on a copy of the package with a sanitized extension.
 # Python itself leaks at exit, so only the stand-alone checks look for leaks.
