@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.candidates import bracket_by_sample, collect
+from atom_fast.kernels.launch import condition
 from atom_fast.kernels.lists import Lists
 from atom_fast.kernels.ranking import HIGHEST, LOWEST, Softmax, score_floor, share
 from atom_fast.kernels.selection import select, total_mass
@@ -44,7 +45,7 @@ def narrow(
     may_sample = top_k == 0
     wants_nucleus = nucleus < 1
     again = True
-    while again:
+    while condition(again, disable_licm=True):
         listed = list_words(row, lists.words, edge, TILES)
         if may_sample & (listed > TILES.many_words):
             edge, ceiling = bracket_by_sample(row, lists, listed, depth, tail, softmax, TILES)

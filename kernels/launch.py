@@ -17,6 +17,10 @@ from triton.compiler import ASTSource
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
+# The interpreter takes a `tl.condition` for true, whatever it holds.
+condition = (lambda value, disable_licm: value) if INTERPRETED else tl.condition
+
+
 class Argument(NamedTuple):
     type: str
     multiple_of: int = 1  # in bytes for a pointer

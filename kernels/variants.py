@@ -30,7 +30,7 @@ class Tiles:
     many_words: int = 1024  # finish: past this, a nucleus is bracketed by a sample
     visit: int = 128  # finish: words whose logits are read again
     edits: int = 512  # finish: edited tokens, or words in the race
-    keys: int = 1024  # finish: candidates
+    keys: int = 512  # finish: candidates
     pivots: int = 8  # finish: pivots for a long list of candidates
     short_list: int = 128  # finish: candidates that are all compared with each other
     rivals: int = 16  # finish: of those, how many at a time

@@ -36,7 +36,7 @@ FORCED = tl.constexpr(-2)
 
 class Row(NamedTuple):
     logits: tl.tensor
-    column_stride: tl.tensor
+    column_stride: tl.tensor  # int1 on aligned rows: a `noinline` function sees types, not values
     vocab_size: tl.tensor
     words: tl.tensor
     word_room: tl.tensor  # words, padded so that the summaries load as whole vectors
@@ -78,7 +78,7 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
     by_edit = by_word + 5 * word_room + 1
     return Row(
         logits + wide_index * row_stride,
-        1 if ALIGNED else column_stride.to(tl.int64),
+        tl.full((), 1, tl.int1) if ALIGNED else column_stride.to(tl.int64),
         vocab_size,
         (vocab_size + WORD - 1) // WORD,
         word_room,
@@ -128,7 +128,8 @@ def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_logits(row: Row, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
-    raw = tl.load(row.logits + tokens * row.column_stride, mask=live, other=0.0)
+    offsets = tokens if row.column_stride.dtype == tl.int1 else tokens * row.column_stride
+    raw = tl.load(row.logits + offsets, mask=live, other=0.0)
     if raw.dtype == tl.bfloat16:
         # The interpreter's own conversion mistakes subnormals.
         bits = raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
