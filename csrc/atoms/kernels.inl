@@ -7,6 +7,7 @@ namespace {
 #include "atoms/classes.inl"
 
 #include "atoms/bitmaps.inl"
+#include "atoms/eager.inl"
 #include "atoms/features.inl"
 #include "atoms/linguistic.inl"
 #include "atoms/segmenter.inl"

@@ -1,8 +1,6 @@
 // The vector segmenter. It turns bytes into bitmaps, and then spends a few operations a span
 // where the rules spend them a byte. What the bitmaps cannot decide goes to segment_bytewise.
 
-// ---- Spans of one byte
-
 void segment_single_bytes(const Settings& settings, Text text, Cursor& cursor, Cuts& cuts) {
   const std::size_t first = cursor.start;
   const std::size_t count = (text.size - first) / kVectorBytes * kVectorBytes;
@@ -20,66 +18,6 @@ void segment_single_bytes(const Settings& settings, Text text, Cursor& cursor, C
   }
   cuts.count += count;
   cursor = Cursor::empty_at(first + count);
-}
-
-// ---- Eager mode
-
-// Finds the bytes that end a span in eager mode, unless they are a blank or the second of a
-// letter-digit pair and come first in their span. A blank after a break never does.
-class Candidates {
- public:
-  // For the next 64 bytes. The first call's must start a span.
-  std::uint64_t next(const std::uint8_t* from) {
-    std::uint64_t found = 0;
-    for (std::size_t lane = 0; lane < 64; lane += kVectorBytes) {
-      const Bytes bytes = load<Bytes>(from + lane);
-      const Bytes signs = alphanumeric_signs(bytes), marks = breaks(bytes);
-      const Bytes pairs = opposite_signs(one_lane_back(signs_, signs), signs);
-      const Bytes idle_blanks = blanks(bytes) & one_lane_back(breaks_, marks);
-      found |= std::uint64_t{lane_bits((marks ^ idle_blanks) | pairs)} << lane;
-      signs_ = signs;
-      breaks_ = marks;
-    }
-    return found;
-  }
-
- private:
-  Bytes signs_{}, breaks_{};
-};
-
-void segment_eager(const Settings& settings, Text text, Cursor& cursor, Cuts& cuts) {
-  const std::size_t max_span = settings.max_span;
-  std::size_t start = cursor.start;
-  std::size_t word = start;
-  Candidates finder;
-  for (; word + 64 <= text.size; word += 64) {
-    std::uint64_t candidates = finder.next(text.bytes + word);
-    if (!candidates) continue;
-    // The division is slow, and needed only after a long stretch without a candidate.
-    cuts.make_room(word - start < 64 ? 128 : (word - start) / max_span + 65);
-    std::int64_t* ends = cuts.ends.data();
-    Boundary* codes = cuts.codes.data();
-    std::size_t count = cuts.count;
-    for (; candidates; candidates &= candidates - 1) {
-      const std::size_t at = word + lowest_bit(candidates);
-      const std::size_t byte = text.bytes[at];
-      // One comparison catches a span that may have filled up and, by wrapping, one too short.
-      if (unlikely(at - start - kNeedsEarlierByte[byte] >= max_span - 1)) {
-        while (const std::size_t end = end_when_full(text.bytes, start, max_span, at)) {
-          ends[count] = start = end;
-          codes[count++] = kMaxSpan;
-        }
-        if (at - start < kNeedsEarlierByte[byte]) continue;
-      }
-      ends[count] = start = at + 1;
-      codes[count++] = kLabelOf[true][byte];
-    }
-    cuts.count = count;
-  }
-  while (const std::size_t end = end_when_full(text.bytes, start, max_span, word)) {
-    cuts.push(start = end, kMaxSpan);
-  }
-  cursor = Cursor::empty_at(start);
 }
 
 void segment_vectors(const Settings& settings, Text text, Cursor& cursor, Cuts& cuts) {
