@@ -1,4 +1,5 @@
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,8 @@ class SamplerTables:
     ) -> bool: ...
     def probabilities(self, inputs: tuple[int, ...], out: int, /) -> bool: ...
 
+_T = TypeVar("_T")
+
 # A DLPack capsule.
 _Capsule = Any
 _Spans = tuple[_Capsule, _Capsule, _Capsule]
@@ -38,7 +41,13 @@ _BatchParts = tuple[_Spans, _Capsule, _Capsule | None, bytes | None, float]
 class PacketMaker:
     def __init__(self, packet_class: type, labels: tuple[str, ...], /) -> None: ...
 
-def packet_features(payload: bytes, recipe: bytes, /) -> _Capsule: ...
+def features_getter(
+    packet_class: type,
+    in_inference_mode: Callable[[], bool],
+    to_tensor: Callable[[_Capsule], object],
+    to_tensor_in_inference_mode: Callable[[_Capsule], object],
+    /,
+) -> Callable[[Any], Any]: ...
 
 class AtomStream:
     max_span: int
@@ -52,7 +61,13 @@ class AtomStream:
         self, maker: PacketMaker, payload: bytes, code: int | None, byte_ticks: bool, /
     ) -> list[Any]: ...
     def atomize(self, data: bytes, reset: bool, flush: bool, out: object, /) -> _BatchParts: ...
-    def atomize_many(self, documents: list[bytes], threads: int, /) -> list[_BatchParts]: ...
+    def atomize_many(
+        self,
+        documents: list[bytes],
+        threads: int,
+        make_batch: Callable[[_BatchParts, bytes], _T],
+        /,
+    ) -> list[_T]: ...
     def advance(self, data: bytes | memoryview, /) -> int: ...
     def segment(self, data: bytes | memoryview, /) -> _Spans: ...
     def save(self) -> tuple[int, int, _Capsule, int, bytes, int, int]: ...

@@ -125,8 +125,7 @@ class Atomizer:
             raise TypeError("documents must be a list of documents: for one, call atomize()")
         workers = torch.get_num_threads() if threads is None else _inputs.thread_count(threads)
         texts = [bytes(text_view(text, f"documents[{i}]")) for i, text in enumerate(documents)]
-        results = self._native.atomize_many(texts, workers)
-        return [_batch(parts, text, None) for parts, text in zip(results, texts, strict=True)]
+        return self._native.atomize_many(texts, workers, _batch)
 
     def segment(self, data: str | ByteValues) -> Spans:
         """The spans of a whole document, without features. Leaves this stream as it is."""
@@ -280,7 +279,7 @@ def _checked_out(out: object) -> torch.Tensor:
     return out
 
 
-def _batch(parts: "_BatchParts", raw: bytes, out: torch.Tensor | None) -> AtomBatch:
+def _batch(parts: "_BatchParts", raw: bytes, out: torch.Tensor | None = None) -> AtomBatch:
     spans, levels, rows, joined, phase_period = parts
     starts, ends, codes = map(from_dlpack, spans)
     features = from_dlpack(rows) if out is None else out[: starts.shape[0]]

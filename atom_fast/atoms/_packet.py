@@ -89,25 +89,17 @@ class AtomPacket:
             object.__setattr__(self, name, value)
 
 
+def _trainable_tensor(capsule: Any) -> torch.Tensor:
+    """Where a packet happens to be read first must not decide whether it can be trained on."""
+    with torch.inference_mode(False):
+        return from_dlpack(capsule)
+
+
 # The slot holds the extension's recipe for the features, as bytes, until they are first read.
 _set_features = vars(AtomPacket)["_features"].__set__
-
-
-def _get_features(packet: Any) -> Any:
-    stored = packet._features
-    if type(stored) is not bytes:
-        return stored
-    capsule = _native.packet_features(packet.payload, stored)
-    if torch.is_inference_mode_enabled():
-        # Where a packet happens to be read first must not decide whether it can be trained on.
-        with torch.inference_mode(False):
-            features = from_dlpack(capsule)
-    else:
-        features = from_dlpack(capsule)
-    if packet._features is stored:  # Another thread may have been quicker.
-        _set_features(packet, features)
-    return packet._features
-
+_get_features = _native.features_getter(
+    AtomPacket, torch.is_inference_mode_enabled, from_dlpack, _trainable_tensor
+)
 
 # Attached afterwards, or the dataclass would take the property for the field's default.
 AtomPacket.features = property(_get_features, _set_features)  # type: ignore[assignment]

@@ -37,8 +37,13 @@ class KeepDenormals {
 
 void write_features(const Settings& settings, const Packets& packets, Memory& memory, float* rows,
                     std::uint8_t* levels) {
-  const KeepDenormals guard;
   const Phases phases(settings.phase_period, packets.count);
+  write_features(settings, packets, phases, memory, rows, levels);
+}
+
+void write_features(const Settings& settings, const Packets& packets, const Phases& phases,
+                    Memory& memory, float* rows, std::uint8_t* levels) {
+  const KeepDenormals guard;
   kernels().write_features(settings, packets, phases, memory, rows, levels);
 }
 

@@ -85,6 +85,10 @@ class Phases {
   std::vector<Wave> waves_;
 };
 
+// write_features with phases of the settings' period, for many calls to share their table.
+void write_features(const Settings& settings, const Packets& packets, const Phases& phases,
+                    Memory& memory, float* rows, std::uint8_t* levels);
+
 // Arithmetic on the counts in packets of up to kLongest bytes, done ahead of time.
 struct CountTables {
   static constexpr std::size_t kLongest = 64;

@@ -4,8 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "support/parallel.h"
-
 namespace atom_fast::atoms {
 
 void Emitted::make_room_for(const Request& request) {
@@ -17,28 +15,6 @@ void Emitted::make_room_for(const Request& request) {
     starts = Column<std::int64_t>(cuts.count);
     if (!request.out) features = Column<float>(cuts.count * kFeatureDim);
   }
-}
-
-std::vector<Emitted> atomize_documents(const Settings& settings, const std::vector<Text>& texts,
-                                       std::size_t threads) {
-  // This thread segments, which is a few percent of the work, and allocates. Memory that a
-  // short-lived thread allocates goes back to the system when freed, to be faulted in again.
-  std::vector<Emitted> results(texts.size());
-  for (std::size_t index = 0; index < texts.size(); ++index) {
-    Emitted& emitted = results[index];
-    Cursor cursor;
-    emitted.settings = settings;
-    segment(settings, texts[index], true, cursor, emitted.cuts);
-    emitted.make_room_for({Request::kFeatures});
-    emitted.cuts.place_at(0, emitted.starts.data());
-  }
-  parallel_for(texts.size(), threads, [&](std::size_t index, std::size_t) {
-    Emitted& emitted = results[index];
-    Memory memory;
-    write_features(settings, emitted.packets(texts[index]), memory, emitted.features.data(),
-                   emitted.levels.data());
-  });
-  return results;
 }
 
 void Stream::load_pending(Text bytes, std::size_t last_soft_cut) {
@@ -56,7 +32,11 @@ Emitted Stream::feed(Text input, bool reset, bool flush, const Request& request)
   }
   // New bytes are appended in place: copying a long pending span for each call would be quadratic.
   const std::size_t carried = pending_.size();
-  if (carried) pending_.insert(pending_.end(), input.bytes, input.bytes + input.size);
+  if (carried) {
+    // Not insert(), in which GCC 13.2 sees an overflow that cannot happen.
+    pending_.resize(carried + input.size);
+    std::copy_n(input.bytes, input.size, pending_.data() + carried);
+  }
   const Text text = carried ? Text{pending_.data(), pending_.size()} : input;
   Emitted emitted;
   emitted.position = carried ? pending_start : position;

@@ -46,10 +46,6 @@ struct Emitted {
   void make_room_for(const Request& request);
 };
 
-// The packets and features of each text, as a stream of its own.
-std::vector<Emitted> atomize_documents(const Settings& settings, const std::vector<Text>& texts,
-                                       std::size_t threads);
-
 // A call that throws leaves the stream as it was.
 class Stream {
  public:

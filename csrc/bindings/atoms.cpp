@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "atoms/documents.h"
 #include "bindings/dlpack.h"
 
 namespace atom_fast::bindings {
@@ -69,10 +70,6 @@ py::object column_tensor(Column<Item>& column, std::size_t rows, std::size_t col
   return to_dlpack(std::move(column), data, rows, columns);
 }
 
-py::bytes bytes_of(const std::uint8_t* data, std::size_t size) {
-  return {reinterpret_cast<const char*>(data), size};
-}
-
 py::tuple span_tensors(Column<std::int64_t>& starts, Cuts& cuts) {
   return py::make_tuple(column_tensor(starts, cuts.count), column_tensor(cuts.ends, cuts.count),
                         column_tensor(cuts.codes, cuts.count));
@@ -118,8 +115,9 @@ py::tuple atomize(SharedStream& self, py::handle data, bool reset, bool flush, p
   return batch_parts(emitted);
 }
 
+// Calls make_batch(parts, document) for each document, and lists the results.
 py::list atomize_many(SharedStream& self, const std::vector<py::bytes>& documents,
-                      std::size_t threads) {
+                      std::size_t threads, py::handle make_batch) {
   const Settings settings = self.settings();
   std::vector<Text> texts;
   std::size_t total = 0;
@@ -127,14 +125,18 @@ py::list atomize_many(SharedStream& self, const std::vector<py::bytes>& document
     texts.push_back(Borrowed(document).text());
     total += texts.back().size;
   }
-  std::vector<Emitted> results;
+  py::list batches;
+  const auto deliver = [&](Emitted* results, std::size_t count) {
+    const py::gil_scoped_acquire locked;
+    for (std::size_t index = 0; index < count; ++index) {
+      batches.append(make_batch(batch_parts(results[index]), documents[batches.size()]));
+    }
+  };
   {
     std::optional<py::gil_scoped_release> unlocked;
     if (total >= kLongInput) unlocked.emplace();
-    results = atomize_documents(settings, texts, std::min(threads, total / kLongInput + 1));
+    atomize_documents(settings, texts, std::min(threads, total / kLongInput + 1), deliver);
   }
-  py::list batches;
-  for (Emitted& emitted : results) batches.append(batch_parts(emitted));
   return batches;
 }
 
@@ -213,6 +215,7 @@ void bind_field(py::class_<SharedStream>& type, const char* name, Value Owner::*
 
 void bind_atoms(py::module_& module) {
   bind_atom_packets(module);
+  bind_atom_features(module);
   py::class_<SharedStream> type(module, "AtomStream");
   bind_field(type, "max_span", &Settings::max_span);
   bind_field(type, "phase_period", &Settings::phase_period);

@@ -24,19 +24,25 @@ struct DlpackTensor {
   void (*deleter)(DlpackTensor*);
 };
 
-// A capsule for `rows` items at `data`, or for a matrix if `columns` is given. It keeps `owner`,
-// which must not hold Python objects, for as long as the tensor lives.
+// What a tensor keeps alive. `owner` must not hold Python objects.
+template <typename Owner>
+struct DlpackHolder {
+  DlpackTensor tensor;
+  std::int64_t shape[2], strides[2];
+  Owner owner;
+};
+
+// A capsule for `rows` items at `data`, or for a matrix if `columns` is given.
 template <typename Item, typename Owner>
-pybind11::object to_dlpack(Owner owner, Item* data, std::int64_t rows, std::int64_t columns = 0) {
-  struct Holder {
-    Owner owner;
-    std::int64_t shape[2], strides[2];
-    DlpackTensor tensor;
-  };
+pybind11::object to_dlpack(std::unique_ptr<DlpackHolder<Owner>> holder, Item* data,
+                           std::int64_t rows, std::int64_t columns = 0) {
+  using Holder = DlpackHolder<Owner>;
   constexpr std::int32_t kCpu = 1;
   constexpr std::uint8_t kTypeCode = std::is_floating_point_v<Item> ? 2 : !std::is_signed_v<Item>;
-  std::unique_ptr<Holder> holder(
-      new Holder{std::move(owner), {rows, columns}, {columns ? columns : 1, 1}, {}});
+  holder->shape[0] = rows;
+  holder->shape[1] = columns;
+  holder->strides[0] = columns ? columns : 1;
+  holder->strides[1] = 1;
   holder->tensor = {data,
                     kCpu,
                     0,
@@ -58,6 +64,14 @@ pybind11::object to_dlpack(Owner owner, Item* data, std::int64_t rows, std::int6
   if (!capsule) throw pybind11::error_already_set();
   holder.release();
   return pybind11::reinterpret_steal<pybind11::object>(capsule);
+}
+
+// The same, for memory that `owner` points to.
+template <typename Item, typename Owner>
+pybind11::object to_dlpack(Owner owner, Item* data, std::int64_t rows, std::int64_t columns = 0) {
+  std::unique_ptr<DlpackHolder<Owner>> holder(
+      new DlpackHolder<Owner>{{}, {}, {}, std::move(owner)});
+  return to_dlpack(std::move(holder), data, rows, columns);
 }
 
 }  // namespace atom_fast::bindings

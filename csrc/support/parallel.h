@@ -12,17 +12,19 @@
 namespace atom_fast {
 
 // Calls work(item, worker) for every item below `items`, on up to `threads` threads, the caller's
-// among them as worker 0. Rethrows the first exception once all have stopped.
+// among them as worker 0. The caller runs first() before its share, while the others set to work.
+// Rethrows the first exception once all have stopped.
 //
 // Threads are started for each call. That costs tens of microseconds, so callers ask for them only
 // on long work, and it leaves no pool to go stale in a forked DataLoader worker.
-template <typename Work>
-void parallel_for(std::size_t items, std::size_t threads, const Work& work) {
+template <typename First, typename Work>
+void parallel_for(std::size_t items, std::size_t threads, const First& first, const Work& work) {
   std::atomic<std::size_t> next{0};
   std::exception_ptr failure;
   std::mutex failure_lock;
   const auto drain = [&](std::size_t worker) {
     try {
+      if (worker == 0) first();
       for (std::size_t item = next++; item < items; item = next++) work(item, worker);
     } catch (...) {
       next = items;
@@ -41,6 +43,11 @@ void parallel_for(std::size_t items, std::size_t threads, const Work& work) {
   drain(0);
   for (std::thread& helper : helpers) helper.join();
   if (failure) std::rethrow_exception(failure);
+}
+
+template <typename Work>
+void parallel_for(std::size_t items, std::size_t threads, const Work& work) {
+  parallel_for(items, threads, [] {}, work);
 }
 
 }  // namespace atom_fast

@@ -183,6 +183,19 @@ def test_features_first_read_in_inference_mode_can_be_trained_on():
     torch.nn.Linear(320, 1)(packet.features).backward()
 
 
+def test_reading_the_features_of_a_damaged_packet_raises():
+    with pytest.raises(TypeError, match="only a packet"):
+        AtomPacket.features.fget("a")
+    assert not hasattr(AtomPacket.__new__(AtomPacket), "features")
+    (packet,) = Atomizer()("a")
+    with pytest.raises(ValueError, match="not made by an Atomizer"):
+        _ = dataclasses.replace(packet, features=b"a").features
+    (packet,) = Atomizer()("a")
+    object.__setattr__(packet, "payload", "a")
+    with pytest.raises(ValueError, match="not made by an Atomizer"):
+        _ = packet.features
+
+
 def test_autograd_notices_that_out_was_reused():
     out = torch.empty(4, 320)
     loss = torch.nn.Linear(320, 1)(Atomizer().atomize("a", out=out).features).sum()

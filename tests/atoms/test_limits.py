@@ -64,6 +64,15 @@ def test_threads_reading_a_packet_get_one_tensor():
     assert all(a is b for a, b in zip(first, second, strict=True))
 
 
+def test_an_interrupt_ends_atomize_many_on_every_thread(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("atom_fast.atoms._atomizer._batch", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Atomizer().atomize_many([TEXT * 5] * 1000, threads=3)
+
+
 # Nothing here is timed. At these sizes a quadratic algorithm would simply not finish.
 @pytest.mark.parametrize("mode", ["linguistic", "eager"])
 @pytest.mark.parametrize(

@@ -77,6 +77,19 @@ def test_any_thread_count(case, isa, threads):
         assert_same_bits(batch.features, expected.features)
 
 
+@pytest.mark.parametrize("threads", [2, 5])
+def test_many_short_documents_keep_their_order(case, threads):
+    """Enough of them that some batches are made while other threads still work."""
+    atomizer = Atomizer(*case[0])
+    documents = [DATA[start % 97 :][: start % 400] for start in range(1000)]
+    batches = atomizer.atomize_many(documents, threads=threads)
+    for document, batch in zip(documents, batches, strict=True):
+        expected = atomizer.atomize(document)
+        assert spans_of(batch) == spans_of(expected)
+        assert_same_bits(batch.features, expected.features)
+        assert fields_of(batch[:1]) == fields_of(expected[:1])
+
+
 @pytest.mark.parametrize("offset", [0, 1, 4])
 def test_out_of_any_alignment_and_content(case, isa, offset):
     configuration, expected = case
