@@ -175,6 +175,8 @@ def packet_cases(ratio: float) -> list[Case]:
     return [*targeted, Case("english", MB // 10, span=1), Case("english", size=20)]
 
 
+# A round takes up to a second, and whether full garbage collections fall into it moves it a lot.
+@pytest.mark.benchmark(max_time=0.5, min_rounds=11)
 @each_role
 @pytest.mark.parametrize(
     ("table", "work", "case"),
@@ -207,6 +209,8 @@ def test_one_generated_byte(benchmark, role):
     run_case(benchmark, table, case, role, generate, lambda _: torch.zeros(320), "torch.zeros")
 
 
+# Long enough that a burst of other work on the second core does not move the median.
+@pytest.mark.benchmark(max_time=3, min_rounds=5)
 @pytest.mark.parametrize("threads", [2, 1])
 @pytest.mark.parametrize(("count", "size"), [(32, 125_000), (1000, 4000)])
 def test_atomize_many(benchmark, count, size, threads):

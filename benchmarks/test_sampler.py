@@ -17,6 +17,8 @@ from benchmarks.logits import ModelUnavailable, make_logits
 from benchmarks.peers import LlamaChain, PeerUnavailable, TransformersChain
 
 pytestmark = pytest.mark.benchmark(max_time=0.4, min_rounds=8)
+# For threads: long enough that a burst of other work on the second core does not move the median.
+LONG_RUN = pytest.mark.benchmark(max_time=3, min_rounds=8)
 
 HISTORY = 512  # Tokens that every row starts with. Ours adds to them, and the peers do not.
 STEPS_BETWEEN_ROLLBACKS = 256
@@ -222,7 +224,9 @@ def _restore_threads():
 @pytest.mark.parametrize(
     ("case", "label"),
     [
-        pytest.param(case, label, id=f"{case.name}: {label}")
+        pytest.param(
+            case, label, id=f"{case.name}: {label}", marks=LONG_RUN if case.threads > 1 else ()
+        )
         for case in CASES
         for label in case.labels
     ],
