@@ -13,7 +13,7 @@ from atom_fast.atoms._inputs import ByteValues, byte_view, counter, text_view
 from atom_fast.atoms._packet import LABELS, MAKER, AtomPacket, from_dlpack
 
 if TYPE_CHECKING:
-    from atom_fast._native import _BatchParts
+    from atom_fast._native import AtomStream, _BatchParts
 
 # `stream` cuts long chunks into pieces of this size, so that it holds few packets at a time.
 _STREAM_PIECE = 4096
@@ -28,14 +28,23 @@ class Atomizer:
 
     VERSION: ClassVar[str] = "atomizer-v1-byte-span"
     FEATURE_DIM: ClassVar[int] = 320
+    feature_dim: int = FEATURE_DIM
     _BOUNDARY_CODES: ClassVar[dict[str, int]] = {
         label: code for code, label in enumerate(LABELS) if code
     }
 
+    _native: "AtomStream"
+
+    def __new__(cls, *_: Any, **__: Any) -> "Atomizer":
+        # Not in __init__: a subclass may set attributes before it calls that.
+        self = super().__new__(cls)
+        self._native = _native.AtomStream()
+        return self
+
     def __init__(
         self, max_span_bytes: int = 32, phase_period: float = 256.0, pack_mode: str = "linguistic"
     ) -> None:
-        self._native = _native.AtomStream()
+        self._native.reset()
         self.max_span_bytes = max_span_bytes
         self.phase_period = phase_period
         self.pack_mode = pack_mode
@@ -60,16 +69,20 @@ class Atomizer:
 
     def stream(self, chunks: Iterable[str | ByteValues]) -> Iterator[AtomPacket]:
         """The packets of the chunks as one text, each as soon as it is finished."""
-        chunks = iter(chunks)
-        self.reset()
+        if isinstance(chunks, bytes | bytearray | memoryview):
+            raise TypeError("chunks must be an iterable of chunks: for one, call encode_bytes()")
+        started = False
         for chunk in chunks:
-            whole = chunk if isinstance(chunk, str) else byte_view(chunk, "a chunk")
+            whole = _inputs.checked_text(chunk, "a chunk", _STREAM_PIECE)
+            if not started:
+                self.reset()
+                started = True
             for start in range(0, len(whole), _STREAM_PIECE):
-                piece = text_view(whole[start : start + _STREAM_PIECE], "a chunk")
+                piece = bytes(text_view(whole[start : start + _STREAM_PIECE], "a chunk"))
                 yield from self.encode_bytes(piece, reset=False, flush=False)
             # A reader that refills one bytearray cannot resize it while a view of it lives.
-            whole = piece = b""
-        yield from self.encode_bytes(b"", reset=False, flush=True)
+            del whole
+        yield from self.encode_bytes(b"", reset=not started, flush=True)
 
     def packet_from_payload(self, payload: ByteValues, boundary: str = "generated") -> AtomPacket:
         """Emits `payload` as one packet, whatever its length. No bytes may be pending.
@@ -195,10 +208,6 @@ class Atomizer:
     # Attributes. Their values live in the extension.
 
     @property
-    def feature_dim(self) -> int:
-        return self.FEATURE_DIM
-
-    @property
     def max_span_bytes(self) -> int:
         return self._native.max_span
 
@@ -286,3 +295,7 @@ def _batch(parts: "_BatchParts", raw: bytes, out: torch.Tensor | None = None) ->
     return AtomBatch(
         starts, ends, codes, from_dlpack(levels), features, joined or raw, phase_period
     )
+
+
+# Pickles name a class by its module, and must outlive any rearranging of the private ones.
+Atomizer.__module__ = "atom_fast.atoms"

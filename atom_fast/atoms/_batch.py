@@ -67,3 +67,7 @@ class AtomBatch(Spans):
                 duration=float(end - start),
                 features=self.features[row].clone(),
             )
+
+
+# Pickles name a class by its module, and must outlive any rearranging of the private ones.
+Spans.__module__ = AtomBatch.__module__ = "atom_fast.atoms"

@@ -19,6 +19,8 @@ def byte_view(raw: Any, name: str) -> bytes | memoryview:
     """The byte values of `raw` in contiguous memory: its own, if it already holds them so."""
     if type(raw) is bytes:
         return raw
+    if isinstance(raw, bytes):  # numpy.bytes_ is one, yet has no dimensions.
+        return memoryview(raw).tobytes()
     if isinstance(raw, str):
         raise TypeError(f"{name} must be bytes, not str: encode the text first, or call encode()")
     if getattr(raw, "ndim", 1) != 1:
@@ -52,6 +54,19 @@ def _pack_values(values: list[Any], name: str) -> bytes:
 def text_view(data: str | ByteValues, name: str) -> bytes | memoryview:
     """As `byte_view`, but a str counts as its UTF-8 bytes."""
     return data.encode() if isinstance(data, str) else byte_view(data, name)
+
+
+def checked_text(data: str | ByteValues, name: str, piece: int) -> str | bytes | memoryview:
+    """A str that is known to encode, checked a piece at a time, or else `byte_view`."""
+    if not isinstance(data, str):
+        return byte_view(data, name)
+    for start in range(0, 0 if data.isascii() else len(data), piece):
+        try:
+            data[start : start + piece].encode()
+        except UnicodeEncodeError as error:
+            span = start + error.start, start + error.end
+            raise UnicodeEncodeError(error.encoding, data, *span, error.reason) from None
+    return data
 
 
 def _integer(value: Any, name: str) -> int:

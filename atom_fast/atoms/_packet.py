@@ -105,3 +105,7 @@ _get_features = _native.features_getter(
 AtomPacket.features = property(_get_features, _set_features)  # type: ignore[assignment]
 
 MAKER = _native.PacketMaker(AtomPacket, LABELS)
+
+
+# Pickles name a class by its module, and must outlive any rearranging of the private ones.
+AtomPacket.__module__ = "atom_fast.atoms"

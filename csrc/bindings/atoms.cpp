@@ -7,6 +7,7 @@
 
 #include "atoms/documents.h"
 #include "bindings/dlpack.h"
+#include "bindings/gil.h"
 
 namespace atom_fast::bindings {
 namespace {
@@ -45,7 +46,7 @@ class SharedStream {
       const std::lock_guard<std::mutex> guard(lock_, std::adopt_lock);
       return work(stream_);
     }
-    const py::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const std::lock_guard<std::mutex> guard(lock_);
     return work(stream_);
   }
@@ -127,13 +128,14 @@ py::list atomize_many(SharedStream& self, const std::vector<py::bytes>& document
   }
   py::list batches;
   const auto deliver = [&](Emitted* results, std::size_t count) {
-    const py::gil_scoped_acquire locked;
-    for (std::size_t index = 0; index < count; ++index) {
-      batches.append(make_batch(batch_parts(results[index]), documents[batches.size()]));
-    }
+    with_gil([&] {
+      for (std::size_t index = 0; index < count; ++index) {
+        batches.append(make_batch(batch_parts(results[index]), documents[batches.size()]));
+      }
+    });
   };
   {
-    std::optional<py::gil_scoped_release> unlocked;
+    std::optional<WithoutGil> unlocked;
     if (total >= kLongInput) unlocked.emplace();
     atomize_documents(settings, texts, std::min(threads, total / kLongInput + 1), deliver);
   }
@@ -150,7 +152,7 @@ py::tuple segment_document(SharedStream& self, py::handle data) {
   Cuts cuts;
   Column<std::int64_t> starts;
   {
-    std::optional<py::gil_scoped_release> unlocked;
+    std::optional<WithoutGil> unlocked;
     if (input.size() >= kLongInput) unlocked.emplace();
     Cursor cursor;
     segment(settings, input.text(), true, cursor, cuts);

@@ -7,6 +7,7 @@
 #include <optional>
 #include <stdexcept>
 
+#include "bindings/gil.h"
 #include "sampling/step.h"
 
 namespace atom_fast::bindings {
@@ -49,7 +50,7 @@ class SamplerTables {
             std::uintptr_t logprobs, std::ptrdiff_t logprob_stride) const {
     const Batch batch = batch_from(inputs);
     if (!tokens) throw std::invalid_argument("out has no memory of its own");
-    std::optional<py::gil_scoped_release> released;
+    std::optional<WithoutGil> released;
     if (is_long(batch)) released.emplace();
     return sampling::step(tables_, batch, {reinterpret_cast<void*>(tokens), token_stride},
                           {reinterpret_cast<void*>(logprobs), logprob_stride});
@@ -57,7 +58,7 @@ class SamplerTables {
 
   bool probabilities(const py::tuple& inputs, std::uintptr_t out) const {
     const Batch batch = batch_from(inputs);
-    std::optional<py::gil_scoped_release> released;
+    std::optional<WithoutGil> released;
     if (is_long(batch)) released.emplace();
     return sampling::probabilities(tables_, batch, reinterpret_cast<float*>(out));
   }

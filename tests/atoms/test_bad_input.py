@@ -51,6 +51,7 @@ def test_values_that_are_not_bytes(busy, method, data, error, cause):
         memoryview,
         list,
         iter,
+        np.bytes_,
         lambda raw: array.array("H", list(raw)),
         lambda raw: np.array(list(raw), np.int64),
         lambda raw: np.repeat(np.frombuffer(raw, np.uint8), 2)[::2],
@@ -77,6 +78,13 @@ def test_text_and_bytes_mixed_up(busy):
         busy.atomize_many(["fine", None])
     with pytest.raises(TypeError, match="not iterable"):
         list(busy.stream(None))
+
+
+def test_a_bad_first_chunk_is_refused_whole(busy):
+    with pytest.raises(TypeError, match="iterable of chunks"):
+        list(busy.stream(b"abc"))
+    with pytest.raises(UnicodeEncodeError, match="position 10000"):
+        list(busy.stream(["word " * 2000 + "\ud800"]))
 
 
 def test_lone_surrogate(busy):

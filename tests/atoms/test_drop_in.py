@@ -212,3 +212,21 @@ def test_the_packages_load_neither_torch_nor_the_extension():
         "assert 'atom_fast._native' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_subclass_may_set_attributes_before_it_calls_the_constructor():
+    class Early(Atomizer):
+        def __init__(self):
+            self.max_span_bytes = self.feature_dim
+            super().__init__(self.max_span_bytes)
+
+    assert Early().max_span_bytes == Atomizer.feature_dim == 320
+
+
+def test_pickles_name_no_private_module():
+    atomizer = Atomizer()
+    stored = pickle.dumps(
+        [atomizer, *(f("a") for f in (atomizer, atomizer.atomize, atomizer.segment))]
+    )
+    assert b"atom_fast.atoms._" not in stored
+    assert pickle.loads(stored)[1] == atomizer("a")

@@ -1,6 +1,8 @@
 """Shared instances, long runs and memory."""
 
 import itertools
+import random
+import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -112,3 +114,37 @@ def test_stream_lets_a_reader_resize_its_buffer():
             yield buffer
 
     assert [p.payload for p in Atomizer().stream(refill(bytearray()))] == [b"one\n", b"and two\n"]
+
+
+@pytest.mark.parametrize(("mode", "overrun"), [("eager", 3), ("linguistic", 5)])
+def test_how_far_valid_text_overruns_a_span(mode, overrun):
+    text = "".join(random.Random(0).choices("abb 1.é渡🙂", k=300_000))
+    found = []
+    for span in range(2, 34):
+        spans = Atomizer(span, pack_mode=mode).segment(text)
+        found.append(int((spans.ends - spans.starts).max()) - span)
+    assert max(found) == overrun
+
+
+PREFETCHING = """
+import threading, torch, atom_fast
+
+text, logits = b"some words " * 6000, torch.zeros(4, 100_000)
+sampler = atom_fast.Sampler(atom_fast.SamplingParams(), 100_000, rows=4, max_history=10**6)
+out, atomizer = torch.zeros(4, dtype=torch.int64), atom_fast.Atomizer()
+
+def loop(work, running):
+    while True:
+        work()
+        running.set()
+
+for work in (lambda: atomizer.advance(text), lambda: sampler.step(logits, out=out)):
+    running = threading.Event()
+    threading.Thread(target=loop, args=(work, running), daemon=True).start()
+    assert running.wait(60)
+"""
+
+
+def test_the_process_exits_cleanly_with_daemon_threads_inside_calls():
+    result = subprocess.run([sys.executable, "-c", PREFETCHING], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
