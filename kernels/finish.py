@@ -2,26 +2,23 @@
 
 Its lists have room for the whole vocabulary, so that no k or nucleus is too large. To bound that
 memory there are only as many programs as the GPU runs at once, and each takes rows in turn.
-
-The stages off the shortest path are `noinline`. Inlined into the loop over rows, their addresses
-and scratch values would all be kept in registers from start to end, and would spill.
 """
 
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.draw import best_token, draw_from_short_list, race_tokens, race_words
-from atom_fast.kernels.edge import min_p_floor, narrow
+from atom_fast.kernels.draw import best_token, race_all_words, race_listed_words, race_tokens
+from atom_fast.kernels.edge import Lists, best_scores, find_edge
 from atom_fast.kernels.launch import follow_previous_launch
-from atom_fast.kernels.lists import Lists, open_lists
 from atom_fast.kernels.noise import Dice
-from atom_fast.kernels.ranking import LOWEST, UNIT, Softmax, key_score, key_token
-from atom_fast.kernels.summaries import deal, list_words
+from atom_fast.kernels.ranking import UNIT
+from atom_fast.kernels.selection import Softmax
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
     HEADER_FIELDS,
     INF,
+    WORD,
     Row,
     double_field,
     failure,
@@ -31,6 +28,11 @@ from atom_fast.kernels.workspace import (
 )
 
 _LN_2 = tl.constexpr(0.6931471805599453)
+
+
+def list_size(word_room: int) -> int:
+    """One program's lists, in int32 units."""
+    return (1 + 2 * int(WORD.value)) * word_room
 
 
 @triton.jit
@@ -53,7 +55,8 @@ def finish(
 ) -> None:
     follow_previous_launch(OVERLAP)
     workspace, word_room = batch[4], batch[5]
-    lists = open_lists(workspace + lists_offset, word_room)
+    mine = workspace + lists_offset + tl.program_id(0).to(tl.int64) * (1 + 2 * WORD) * word_room
+    lists = Lists(mine, (mine + word_room).to(tl.pointer_type(tl.int64)), word_room * WORD)
     for turn in tl.range(tl.cdiv(rows - tl.program_id(0), tl.num_programs(0)), disable_licm=True):
         index = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
         row = open_row(batch, index, ALIGNED)
@@ -85,38 +88,31 @@ def finish(
 @triton.jit
 def _draw(row: Row, lists: Lists, TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the verdict, the token and its log-probability."""
-    top_k, nucleus = int_field(row.plan, "top_k"), double_field(row.plan, "nucleus")
-    hands = deal(row, TILES.hands, TILES.words)
-    top = tl.max(hands)
+    top = tl.full((), -INF, tl.float32)
+    for start in range(0, row.words, TILES.words):
+        top = tl.maximum(top, tl.max(best_scores(row, start + tl.arange(0, TILES.words))))
 
     verdict, token, logprob = DRAW, 0, 0.0
     if top == INF:
         verdict = failure("NOT_FINITE")
     elif top == -INF:
         verdict = failure("NO_ALLOWED_TOKEN")
-    elif top_k == 1:
+    elif int_field(row.plan, "top_k") == 1:
         verdict, token = FORCED, best_token(row, top, TILES.words)
     else:
         softmax = Softmax(top, double_field(row.plan, "scale").to(tl.float32))
         seed, step = tl.load(row.plan + field("seed")), tl.load(row.plan + field("step"))
         dice = Dice(seed, int_field(row.plan, "stream"), step)
-        cutoff = min_p_floor(top, double_field(row.plan, "min_gap"))
-        edge, listed, short, target = cutoff, 0, 0, tl.full((), 0, tl.int64)
-        if (top_k > 0) | (nucleus < 1):
-            edge, listed, short, target = narrow(row, lists, hands, top_k, nucleus, softmax, TILES)
-        elif cutoff > LOWEST:
-            listed = list_words(row, lists.words, cutoff, TILES)
-        if short > 0:
-            winner, edge, mass = draw_from_short_list(
-                lists.keys, short, top_k, nucleus, target, cutoff, softmax, dice, TILES
+        edge, listed = find_edge(row, lists, softmax, TILES)
+        if listed > 0:
+            word, mass = race_listed_words(
+                row, lists.words, listed, edge, softmax, dice, TILES.visit
             )
         else:
-            edge = tl.maximum(edge, cutoff)
-            word, mass = race_words(row, lists, listed, edge, softmax, dice, TILES)
-            winner = race_tokens(row, word, edge, softmax, dice)
-        token = key_token(winner)
+            word, mass = race_all_words(row, softmax, dice, TILES.keys)
+        token, score = race_tokens(row, word, edge, softmax, dice)
         total = mass.to(tl.float32) / UNIT
-        logprob = (key_score(winner) - top) * softmax.scale * _LN_2 - tl.log(total)
+        logprob = (score - top) * softmax.scale * _LN_2 - tl.log(total)
         tl.store(row.plan + field("edge"), edge)
         tl.store(row.plan + field("top"), top.to(tl.float64).to(tl.int64, bitcast=True))
         tl.store(row.plan + field("total"), total.to(tl.float64).to(tl.int64, bitcast=True))

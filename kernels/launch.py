@@ -17,10 +17,6 @@ from triton.compiler import ASTSource
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
-# The interpreter takes a `tl.condition` for true, whatever it holds.
-condition = (lambda value, disable_licm: value) if INTERPRETED else tl.condition
-
-
 class Argument(NamedTuple):
     type: str
     multiple_of: int = 1  # in bytes for a pointer
@@ -73,13 +69,11 @@ class Kernel:
         # Penalties are specified as separate float32 operations, so nothing may be fused.
         options = {"num_warps": self._warps, "num_stages": 1, "enable_fp_fusion": False}
         constants = {name: self._constants[name] for name in self._constant_names}
-        if (
-            "OVERLAP" in constants
-            and target.backend == "cuda"
-            and target.arch >= 90
-            and constants["TILES"].overlap
-        ):
+        if "OVERLAP" in constants and target.backend == "cuda" and target.arch >= 90:
             constants["OVERLAP"] = options["launch_pdl"] = True
+        if target.backend == "cuda" and target.arch < 90 and self._warps >= 16:
+            # Left to itself, the assembler spills in order to fit a second program on a processor.
+            options["maxnreg"] = 65536 // (32 * self._warps)
         source = ASTSource(self._function, signature, constants, hints)
         return triton.compile(source, target=target, options=options)
 

@@ -5,33 +5,29 @@ talk through global memory with a barrier between them, and reload past the L1 c
 atomic operations land in L2.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.bans import ban_from_entries, ban_from_history
-from atom_fast.kernels.edits import find_mentions, list_edits, mark_edits, penalize
 from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
     HEADER_FIELDS,
+    INF,
     PLAN_FIELDS,
     SKIP,
     WORD,
     Row,
+    bits_below,
     count_bits,
+    double_field,
     failure,
     field,
+    has_bit,
     int_field,
+    load_logits,
     open_row,
 )
-
-
-class Mask(NamedTuple):
-    bits: tl.tensor
-    words: tl.tensor  # -1 for a mask that allows everything
 
 
 @triton.jit
@@ -73,31 +69,13 @@ def prepare(
 
     edits = 0
     if verdict == DRAW:
-        has_bans = (int_field(header, "ban_window") | int_field(header, "no_repeat_ngram")) > 0
-        has_bans |= int_field(header, "bad_words_end") > int_field(header, "forced_end")
-        mentions = find_mentions(row, header, history, entries)
-        has_edits = mentions.total > 0
-        if has_bans | has_edits:
-            for start in range(0, row.word_room, TILES.bit_words):
-                words = start + tl.arange(0, TILES.bit_words)
-                tl.store(row.allowed + words, -1, mask=has_bans & (words < row.word_room))
-                tl.store(row.edited + words, 0, mask=has_edits & (words < row.word_room))
-            tl.debug_barrier()
-            mark_edits(row, mentions, TILES.history)
-            if has_bans:
-                ban_from_history(row, header, history, TILES.history)
-                ban_from_entries(row, header, history, entries, TILES.history)
-            tl.debug_barrier()
-
-        fixed_words = tl.where(int_field(header, "has_permitted") != 0, row.words, -1)
-        fixed = Mask(permitted + state_row * row.words, fixed_words)
-        given = Mask(bitmask + index.to(tl.int64) * bitmask_stride, bitmask_words)
-        edits = _finish_bit_sets(row, fixed, given, has_bans, has_edits, TILES.bit_words)
-        if has_edits:
-            tl.debug_barrier()
-            list_edits(row, mentions, TILES.history)
-            tl.debug_barrier()
-            penalize(row, header, edits, TILES.history)
+        fixed_mask = permitted + state_row * row.words
+        given_mask = bitmask + index.to(tl.int64) * bitmask_stride
+        _start_bit_sets(row, header, fixed_mask, given_mask, bitmask_words, TILES.bit_words)
+        tl.debug_barrier()
+        _ban_from_history(row, header, history, TILES.history)
+        _ban_from_entries(row, header, history, entries, TILES.history)
+        edits = _edit_scores(row, header, history, entries, TILES)
 
     copied = tl.where(fields == field("state_row"), state_row, copied)
     copied = tl.where(fields == field("verdict"), verdict, copied)
@@ -133,35 +111,158 @@ def _forced_token(header: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr) ->
 
 
 @triton.jit
-def _finish_bit_sets(
+def _start_bit_sets(
     row: Row,
-    fixed: Mask,
-    given: Mask,
-    has_bans: tl.tensor,
-    has_edits: tl.tensor,
+    header: tl.tensor,
+    fixed_mask: tl.tensor,
+    given_mask: tl.tensor,
+    given_words: tl.tensor,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Joins the masks to the bans, ranks the edited tokens, and returns how many those are."""
+) -> None:
+    has_fixed = int_field(header, "has_permitted") != 0
     whole_words, last_word_bits = row.vocab_size // WORD, ~(-1 << row.vocab_size % WORD)
-    edits = 0
     for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
-        live = words < row.word_room
-        edited = tl.load(row.edited + words, mask=live & has_edits, other=0, cache_modifier=".cg")
-        allowed = tl.load(row.allowed + words, mask=live & has_bans, other=-1, cache_modifier=".cg")
-        allowed &= _mask_words(row, fixed, words) & _mask_words(row, given, words)
-        allowed &= tl.where(
-            words < whole_words, -1, tl.where(words == whole_words, last_word_bits, 0)
-        )
-        tl.store(row.allowed + words, allowed, mask=live)
-        if has_edits:
-            counts = count_bits(edited)
-            tl.store(row.rank + words, edits + tl.cumsum(counts, 0) - counts, mask=live)
-            edits += tl.sum(counts)
+        live = words < row.words
+        given = tl.load(given_mask + words, mask=live & (words < given_words), other=0)
+        allowed = tl.load(fixed_mask + words, mask=live & has_fixed, other=-1)
+        allowed &= tl.where(given_words < 0, -1, given)
+        ragged = tl.where(words == whole_words, last_word_bits, 0)
+        allowed &= tl.where(words < whole_words, -1, ragged)
+        tl.store(row.allowed + words, allowed, mask=words < row.word_room)
+        tl.store(row.edited + words, ragged, mask=words < row.word_room)
+
+
+@triton.jit
+def _ban(row: Row, tokens: tl.tensor, banned: tl.tensor) -> None:
+    tl.atomic_and(row.allowed + (tokens >> 5), ~(1 << (tokens & 31)), mask=banned, sem="relaxed")
+
+
+@triton.jit
+def _ban_from_history(row: Row, header: tl.tensor, history: tl.tensor, BLOCK: tl.constexpr) -> None:
+    length, ngram = int_field(header, "length"), int_field(header, "no_repeat_ngram")
+    for start in range(tl.maximum(length - int_field(header, "ban_window"), 0), length, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        _ban(row, tl.load(history + places, mask=places < length, other=0), places < length)
+
+    for start in range(tl.where(ngram > 0, ngram - 1, length), length, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        live = places < length
+        repeats = live
+        for back in range(1, ngram):
+            earlier = tl.load(history + places - back, mask=live, other=0)
+            repeats &= earlier == tl.load(history + length - back)
+        _ban(row, tl.load(history + places, mask=live, other=0), repeats)
+
+
+@triton.jit
+def _ban_from_entries(
+    row: Row, header: tl.tensor, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    length, stop_end = int_field(header, "length"), int_field(header, "stop_end")
+    too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
+    first = tl.where(too_early, int_field(header, "forced_end"), stop_end)
+    end = int_field(header, "bad_words_end")
+    longest = tl.minimum(int_field(header, "longest_bad_word"), length + 1)
+    for start in range(first, end, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        sizes = tl.load(entries + 2 * places + 1, mask=places < end, other=0)
+        sizes = tl.where(places < stop_end, 1, sizes)  # A stop token is a bad word of one token.
+        completes = (sizes > 0) & (sizes <= length + 1)
+        for back in range(1, longest):
+            earlier = tl.load(entries + 2 * (places - back), mask=back < sizes, other=0)
+            completes &= (back >= sizes) | (earlier == tl.load(history + length - back))
+        _ban(row, tl.load(entries + 2 * places, mask=completes, other=0), completes)
+
+
+@triton.jit
+def _edit_scores(
+    row: Row, header: tl.tensor, history: tl.tensor, entries: tl.tensor, TILES: tl.constexpr
+) -> tl.tensor:
+    """Lists the edited tokens' scores, and returns how many there are.
+
+    A token may be mentioned many times: in the history, by a bias, and as part of the last word.
+    Its rank in the bit set of edited tokens gives all its mentions one place in the lists.
+    """
+    BLOCK: tl.constexpr = TILES.history
+    length, biased = int_field(header, "length"), int_field(header, "bias_end")
+    seen = tl.minimum(int_field(header, "penalty_window"), length)
+    window = history + length - seen
+    mentions = seen + biased + row.vocab_size % WORD
+    edits = 0
+    if mentions > 0:
+        for start in range(0, mentions, BLOCK):
+            numbers = start + tl.arange(0, BLOCK)
+            tokens = _mentioned_tokens(row, numbers, window, seen, entries, biased, mentions)
+            marks = 1 << (tokens & 31)
+            tl.atomic_or(row.edited + (tokens >> 5), marks, mask=numbers < mentions, sem="relaxed")
+            unused = numbers < tl.minimum(mentions, row.vocab_size)
+            tl.store(row.counts + numbers, 0, mask=unused)
+            tl.store(row.biases + numbers, 0.0, mask=unused)
+        tl.debug_barrier()
+        edits = _rank_words(row, TILES.bit_words)
+        tl.debug_barrier()
+        for start in range(0, mentions, BLOCK):
+            numbers = start + tl.arange(0, BLOCK)
+            live = numbers < mentions
+            tokens = _mentioned_tokens(row, numbers, window, seen, entries, biased, mentions)
+            raw = load_logits(row, tokens, live)
+            words = tokens >> 5
+            allowed = tl.load(row.allowed + words, mask=live, other=0, cache_modifier=".cg")
+            edited = tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg")
+            rank = tl.load(row.rank + words, mask=live, other=0)
+            places = rank + bits_below(edited, (tokens & 31))
+            is_bias = (numbers >= seen) & (numbers < seen + biased)
+            bias = tl.load(entries + 2 * (numbers - seen) + 1, mask=is_bias, other=0)
+            # A masked token is not counted, so no penalty can turn its -inf into NaN.
+            is_open = has_bit(allowed, tokens & 31)
+            tl.atomic_add(row.counts + places, 1, mask=is_open & (numbers < seen), sem="relaxed")
+            tl.store(row.biases + places, bias.to(tl.float32, bitcast=True), mask=is_bias)
+            tl.store(row.scores + places, tl.where(is_open, raw, -INF), mask=live)
+        tl.debug_barrier()
+        _penalize(row, header, edits, BLOCK)
     return edits
 
 
 @triton.jit
-def _mask_words(row: Row, mask: Mask, words: tl.tensor) -> tl.tensor:
-    present = words < tl.minimum(mask.words, row.words)
-    return tl.load(mask.bits + words, mask=present, other=tl.where(mask.words < 0, -1, 0))
+def _mentioned_tokens(
+    row: Row,
+    numbers: tl.tensor,
+    window: tl.tensor,
+    seen: tl.tensor,
+    entries: tl.tensor,
+    biased: tl.tensor,
+    mentions: tl.tensor,
+) -> tl.tensor:
+    sources = tl.where(numbers < seen, window + numbers, entries + 2 * (numbers - seen))
+    in_last_word = tl.minimum(row.vocab_size - (mentions - numbers), row.vocab_size - 1)
+    return tl.load(sources, mask=numbers < seen + biased, other=in_last_word)
+
+
+@triton.jit
+def _rank_words(row: Row, BLOCK: tl.constexpr) -> tl.tensor:
+    edits = 0
+    for start in range(0, row.word_room, BLOCK):
+        words = start + tl.arange(0, BLOCK)
+        live = words < row.word_room
+        counts = count_bits(tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg"))
+        tl.store(row.rank + words, edits + tl.cumsum(counts, 0) - counts, mask=live)
+        edits += tl.sum(counts)
+    return edits
+
+
+@triton.jit
+def _penalize(row: Row, header: tl.tensor, edits: tl.tensor, BLOCK: tl.constexpr) -> None:
+    repetition = double_field(header, "repetition_penalty").to(tl.float32)
+    frequency = double_field(header, "frequency_penalty").to(tl.float32)
+    presence = double_field(header, "presence_penalty").to(tl.float32)
+    for start in range(0, edits, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        live = places < edits
+        counts = tl.load(row.counts + places, mask=live, other=0, cache_modifier=".cg")
+        scores = tl.load(row.scores + places, mask=live, other=0.0)
+        scores += tl.load(row.biases + places, mask=live, other=0.0)
+        lowered = tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition)
+        lowered = lowered - frequency * counts.to(tl.float32) - presence
+        tl.debug_barrier()  # Threads may share an element, and all must read it before it changes.
+        tl.store(row.scores + places, tl.where(counts > 0, lowered, scores), mask=live)

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.ranking import Softmax, reaches, weight
-from atom_fast.kernels.workspace import DRAW, double_field, field, int_field, open_row, token_scores
+from atom_fast.kernels.draw import kept_scores
+from atom_fast.kernels.ranking import weight
+from atom_fast.kernels.workspace import DRAW, WORD, double_field, field, int_field, open_row
 
 
 @triton.jit
@@ -17,12 +18,12 @@ def probabilities(
 ) -> None:
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     row = open_row(batch, index, ALIGNED)
-    tokens = tile * TILES.shares + tl.arange(0, TILES.shares)
+    words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
+    tokens = words[:, None] * WORD + tl.arange(0, WORD)[None, :]
     if int_field(row.plan, "verdict") == DRAW:
-        scores = token_scores(row, tokens)
+        scores = kept_scores(row, words, words < row.words, tl.load(row.plan + field("edge")))
         top = double_field(row.plan, "top").to(tl.float32)
-        shares = weight(scores, Softmax(top, double_field(row.plan, "scale").to(tl.float32)))
-        shares = tl.where(reaches(scores, tokens, tl.load(row.plan + field("edge"))), shares, 0.0)
+        shares = weight(scores, top, double_field(row.plan, "scale").to(tl.float32))
         shares /= double_field(row.plan, "total").to(tl.float32)
     else:
         shares = (tokens == int_field(row.plan, "token")).to(tl.float32)

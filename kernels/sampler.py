@@ -8,8 +8,8 @@ import torch
 import triton
 
 from atom_fast._rows import WORD, words_for
+from atom_fast.kernels.finish import list_size
 from atom_fast.kernels.launch import INTERPRETED, address
-from atom_fast.kernels.lists import list_size
 from atom_fast.kernels.variants import ROOM_MULTIPLE, Tiles, Variant, variant
 from atom_fast.kernels.workspace import row_size
 
@@ -78,7 +78,7 @@ class TritonBackend:
         rows, vocab_size = logits.shape
         history_stride, entry_stride = state.history.stride(0), state.entries.stride(0)
         mentions = history_stride + entry_stride // 2 + WORD
-        edit_room = _round_up(min(mentions, vocab_size) + 1, ROOM_MULTIPLE)
+        edit_room = _round_up(min(mentions, vocab_size), ROOM_MULTIPLE)
         finishers = min(rows, self._finishers)
         lists_offset = rows * row_size(self._word_room, edit_room)
         # Nothing in it outlives the step, so it comes from torch's allocator, like an activation.
@@ -123,8 +123,9 @@ class TritonBackend:
             *((no_int32, -1) if logprobs is None else (address(logprobs), logprobs.stride(0))),
         )
         if distribution is not None:
-            tiles = triton.cdiv(vocab_size, self.tiles.shares)
-            kernels.probabilities.launch(rows * tiles, stream, batch, tiles, address(distribution))
+            kernels.probabilities.launch(
+                rows * self._scan_tiles, stream, batch, self._scan_tiles, address(distribution)
+            )
 
     def _variant(self, logits: torch.Tensor) -> Variant:
         row_stride, column_stride = logits.stride()

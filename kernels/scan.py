@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.launch import follow_previous_launch
-from atom_fast.kernels.ranking import Softmax, weight, word_sums
+from atom_fast.kernels.ranking import weight, word_sums
 from atom_fast.kernels.workspace import (
     DRAW,
     INF,
@@ -43,7 +43,7 @@ def scan(
         allowed = tl.load(row.allowed + words, mask=live, other=0)
         edited = tl.load(row.edited + words, mask=live & (edits > 0), other=0)
         rank = tl.load(row.rank + words, mask=live & (edits > 0), other=0)
-        plain = masked_logits(row, words, live, allowed & ~edited, TILES.piece)
+        plain = masked_logits(row, words, live, allowed & ~edited)
         best = tl.max(_nan_as_infinity(plain), 1)
 
         # Edits are few, so they are taken word by word and not looked for token by token.
@@ -59,11 +59,10 @@ def scan(
 
         if top_k == 0:
             origin = tl.where(best > -INF, best, 0.0)
-            mass = word_sums(weight(plain, Softmax(origin[:, None], scale)))
+            mass = word_sums(weight(plain, origin[:, None], scale))
             for start in range(0, most, _EDITS_AT_ONCE):
                 for turn in tl.static_range(_EDITS_AT_ONCE):
-                    scores = _nth_edits(row, rank, counts, start + turn)
-                    mass += weight(scores, Softmax(origin, scale))
+                    mass += weight(_nth_edits(row, rank, counts, start + turn), origin, scale)
             tl.store(row.mass + words, mass, mask=live)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
 
 from atom_fast.kernels.finish import finish
 from atom_fast.kernels.launch import Argument, Kernel
@@ -24,21 +23,16 @@ class Tiles:
     history: int = 1024  # prepare: tokens of the history, or entries
     bit_words: int = 4096  # prepare: words of the bit sets
     scan_words: int = 128  # scan: words of logits
-    threads: int = 128  # finish: its width, from words / 32 to words / 4
     words: int = 4096  # finish: summaries of words
-    hands: int = 512  # finish: groups of words that give top-k its floor
-    many_words: int = 1024  # finish: past this, a nucleus is bracketed by a sample
-    visit: int = 128  # finish: words whose logits are read again
-    edits: int = 512  # finish: edited tokens, or words in the race
-    keys: int = 512  # finish: candidates
+    hands: int = 128  # finish: groups of words that give top-k its floor
+    visit: int = 64  # finish: words whose logits are read again
+    keys: int = 1024  # finish: candidates
     pivots: int = 8  # finish: pivots for a long list of candidates
-    short_list: int = 128  # finish: candidates that are all compared with each other
+    short_list: int = 256  # finish: candidates that are all compared with each other
     rivals: int = 16  # finish: of those, how many at a time
-    shares: int = 2048  # probabilities: tokens
     prepare_warps: int = 16
     scan_warps: int = 4
-    piece: int = 128
-    overlap: bool = True
+    finish_warps: int = 8
 
 
 class Variant(NamedTuple):
@@ -88,6 +82,6 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
     return Variant(
         Kernel(prepare, arguments, constants, tiles.prepare_warps),
         Kernel(scan, arguments, constants, tiles.scan_warps),
-        Kernel(finish, arguments, constants, triton.cdiv(tiles.threads, 32)),
+        Kernel(finish, arguments, constants, tiles.finish_warps),
         Kernel(probabilities, arguments, constants, tiles.scan_warps),
     )

@@ -5,12 +5,11 @@ Each row of logits has, in int32 units:
     plan                      the row's header, then the fields below, all 8 bytes wide
     allowed, edited, rank     for each word: two bit sets, and the edits before the word
     best, mass                for each word: its best score, and its weight relative to that
-    tokens, scores,           for each edited token, in order of id
-    counts, biases
+    scores, counts, biases    for each edited token, in order of id
 
 An edited token has a bias or a penalty, or lies in a last word that the vocabulary does not fill.
 Its score is in the short list, as -inf if it is masked, so the logits are only ever read in whole
-words. A row with no edits leaves `edited` and `rank` unwritten.
+words.
 """
 
 from typing import NamedTuple
@@ -36,7 +35,7 @@ FORCED = tl.constexpr(-2)
 
 class Row(NamedTuple):
     logits: tl.tensor
-    column_stride: tl.tensor  # int1 on aligned rows: a `noinline` function sees types, not values
+    column_stride: tl.tensor
     vocab_size: tl.tensor
     words: tl.tensor
     word_room: tl.tensor  # words, padded so that the summaries load as whole vectors
@@ -46,7 +45,6 @@ class Row(NamedTuple):
     rank: tl.tensor
     best: tl.tensor
     mass: tl.tensor
-    tokens: tl.tensor
     scores: tl.tensor
     counts: tl.tensor
     biases: tl.tensor
@@ -63,7 +61,7 @@ def failure(name: str) -> int:
 
 
 def row_size(word_room: int, edit_room: int) -> int:
-    return 2 * int(PLAN_FIELDS.value) + 5 * word_room + 4 * edit_room
+    return 2 * int(PLAN_FIELDS.value) + 5 * word_room + 3 * edit_room
 
 
 @triton.jit
@@ -71,14 +69,12 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
     """`batch` is the first argument of every kernel."""
     logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room = batch
     wide_index = index.to(tl.int64)
-    start = workspace + wide_index * (5 * word_room + 4 * edit_room + 2 * PLAN_FIELDS)
+    start = workspace + wide_index * (5 * word_room + 3 * edit_room + 2 * PLAN_FIELDS)
     by_word = start + 2 * PLAN_FIELDS
-    # Off by one on purpose: aligned, these lists would be loaded as vectors, in a layout that
-    # every gather and atomic operation beside them would then have to convert.
-    by_edit = by_word + 5 * word_room + 1
+    by_edit = by_word + 5 * word_room
     return Row(
         logits + wide_index * row_stride,
-        tl.full((), 1, tl.int1) if ALIGNED else column_stride.to(tl.int64),
+        1 if ALIGNED else column_stride.to(tl.int64),
         vocab_size,
         (vocab_size + WORD - 1) // WORD,
         word_room,
@@ -88,10 +84,9 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
         by_word + 2 * word_room,
         (by_word + 3 * word_room).to(tl.pointer_type(tl.float32)),
         (by_word + 4 * word_room).to(tl.pointer_type(tl.float32)),
-        by_edit,
-        (by_edit + edit_room).to(tl.pointer_type(tl.float32)),
-        by_edit + 2 * edit_room,
-        (by_edit + 3 * edit_room).to(tl.pointer_type(tl.float32)),
+        by_edit.to(tl.pointer_type(tl.float32)),
+        by_edit + edit_room,
+        (by_edit + 2 * edit_room).to(tl.pointer_type(tl.float32)),
     )
 
 
@@ -117,7 +112,7 @@ def count_bits(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bits_below(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
-    return count_bits(word & ~(-1 << lane))
+    return count_bits(word << 1 << (~lane & 28) << (~lane & 3))
 
 
 @triton.jit
@@ -128,8 +123,7 @@ def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_logits(row: Row, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
-    offsets = tokens if row.column_stride.dtype == tl.int1 else tokens * row.column_stride
-    raw = tl.load(row.logits + offsets, mask=live, other=0.0)
+    raw = tl.load(row.logits + tokens * row.column_stride, mask=live, other=0.0)
     if raw.dtype == tl.bfloat16:
         # The interpreter's own conversion mistakes subnormals.
         bits = raw.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
@@ -138,36 +132,24 @@ def load_logits(row: Row, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def masked_logits(
-    row: Row, words: tl.tensor, live: tl.tensor, bits: tl.tensor, PIECE: tl.constexpr
-) -> tl.tensor:
+def masked_logits(row: Row, words: tl.tensor, live: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """The float32 [n, 32] logits of n words, with -inf where a word's bit is not set."""
+    lanes = tl.arange(0, WORD)[None, :]
     whole = live & (words < row.vocab_size // WORD)
-    logits = _load_runs(row, words * WORD, whole, WORD, PIECE)
-    return tl.where(has_bit(bits[:, None], tl.arange(0, WORD)[None, :]), logits, -INF)
+    logits = load_logits(row, words[:, None] * WORD + lanes, whole[:, None])
+    return tl.where(has_bit(bits[:, None], lanes), logits, -INF)
 
 
 @triton.jit
-def _load_runs(
-    row: Row, firsts: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PIECE: tl.constexpr
-) -> tl.tensor:
-    """Pieces of 16 bytes, joined, leave each run in one thread, so that its sums need no other."""
-    if WIDTH * row.logits.dtype.element_ty.primitive_bitwidth <= PIECE * 8:
-        runs = load_logits(row, firsts[:, None] + tl.arange(0, WIDTH)[None, :], live[:, None])
-    else:
-        left = _load_runs(row, firsts, live, WIDTH // 2, PIECE)
-        right = _load_runs(row, firsts + WIDTH // 2, live, WIDTH // 2, PIECE)
-        runs = tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (firsts.shape[0], WIDTH))
-    return runs
-
-
-@triton.jit
-def token_scores(row: Row, tokens: tl.tensor) -> tl.tensor:
-    """The scores of any tokens, with -inf for those that are masked or past the vocabulary."""
-    words, lanes, live = tokens >> 5, tokens & 31, tokens < row.vocab_size
+def word_scores(row: Row, words: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The float32 [n, 32] scores of n words, with -inf for masked tokens and idle words."""
+    edits = int_field(row.plan, "edits")
     allowed = tl.load(row.allowed + words, mask=live, other=0)
-    has_edits = int_field(row.plan, "edits") > 0
-    edited = tl.load(row.edited + words, mask=live & has_edits, other=0)
-    rank = tl.load(row.rank + words, mask=live & has_edits, other=0)
-    scores = tl.where(has_bit(allowed, lanes), load_logits(row, tokens, live), -INF)
-    return tl.load(row.scores + rank + bits_below(edited, lanes), has_bit(edited, lanes), scores)
+    edited = tl.load(row.edited + words, mask=live, other=0)[:, None]
+    rank = tl.load(row.rank + words, mask=live & (edits > 0), other=0)[:, None]
+    scores = masked_logits(row, words, live, allowed)
+    if edits > 0:
+        lanes = tl.arange(0, WORD)[None, :]
+        places = rank + bits_below(edited, lanes)
+        scores = tl.load(row.scores + places, mask=has_bit(edited, lanes), other=scores)
+    return scores

@@ -14,13 +14,9 @@ SMALL = Tiles(
     history=16,
     bit_words=16,
     scan_words=16,
-    threads=4,
     words=32,
     hands=8,
-    many_words=32,
     visit=16,
-    edits=32,
-    shares=512,
     keys=256,
     pivots=4,
     short_list=32,
@@ -79,5 +75,5 @@ def test_tiles_change_nothing(triton_backend, monkeypatch, path):
     (usual, usual_token), (small, small_token) = results
     case.assert_probabilities(usual.numpy())
     case.assert_token(usual_token)
-    torch.testing.assert_close(small, usual, rtol=1e-6, atol=0)
+    assert torch.equal(small, usual)
     assert small_token == usual_token
