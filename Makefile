@@ -10,7 +10,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
-.PHONY: test demo lint build bench report gpu-check gpu-sanitize sanitize neon-check oldest-triton
+.PHONY: test demo lint build bench report gpu-build gpu-check gpu-sanitize sanitize neon-check oldest-triton
 
 test: lint build
 	$(BIN)/python -m pytest -n 2 --dist worksteal
@@ -32,34 +32,38 @@ $(VENV)/ready: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-bench: build
+$(VENV)/bench-ready: $(VENV)/ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	touch $@
+
+bench: build $(VENV)/bench-ready
 	mkdir -p $(RESULTS)
 	$(BIN)/python -m pytest benchmarks -q -k 'not cuda' --benchmark-quiet \
 		--benchmark-json $(RESULTS)/cpu.json
 	$(BIN)/python -m benchmarks.report $(RESULTS)/cpu.json
 
 # Rewrites the tables and the chart from whichever results are there, and keeps the others.
-report: $(VENV)/ready
+report: $(VENV)/bench-ready
 	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/*.json)
 
 # Uses $(PYTHON) as it is and installs nothing, so it needs no network.
-GPU_WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
-gpu-check:
+gpu-build:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
 	$(PYTHON) setup.py --quiet build_ext --inplace
+
+GPU_WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
+gpu-check: gpu-build
 	$(PYTHON) -m benchmarks.kernel_resources
 	$(PYTHON) -m pytest -q $(GPU_WORKERS) -k 'triton or cuda or kernels' \
 		tests/kernels tests/sampling tests/test_docs.py
 	mkdir -p $(RESULTS)
 	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py --benchmark-quiet \
-		--benchmark-json $(RESULTS)/gpu.json
-	$(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json
+		--benchmark-json $(RESULTS)/gpu.json; \
+		status=$$?; $(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json && exit $$status
 
 # Without torch's cache each tensor is an allocation of its own, so a stray access shows.
 GPU_TOOLS ?= memcheck racecheck synccheck initcheck
-gpu-sanitize:
-	$(PYTHON) setup.py --quiet build_ext --inplace
+gpu-sanitize: gpu-build
 	for tool in $(GPU_TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		$(PYTHON) -m pytest -q -k 'kernels or triton' tests/kernels/test_paths.py \

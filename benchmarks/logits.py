@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 
-KINDS = ("real", "peaked", "flat")
+KINDS = ("real", "peaked", "flat", "zipf")
 
 _CACHE = Path(__file__).parents[1] / ".cache" / "distilgpt2-logits.npy"
 _PASSAGES = 16
@@ -25,12 +25,16 @@ def make_logits(kind: str, rows: int, vocab_size: int, seed: int = 0) -> torch.T
 
     "real" is distilgpt2 reading English: see `_real`. "flat" is standard normal, so a nucleus is
     most of the vocabulary. "peaked" is the same with about 99% of the mass on one token.
+    "zipf" stands in for "real" where the model cannot be had: a power law, in random order.
     """
     generator = torch.Generator().manual_seed(seed)
     if kind == "real":
         return _real(rows, vocab_size, generator)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}, not {kind!r}")
+    if kind == "zipf":
+        ranks = torch.rand(rows, vocab_size, generator=generator).argsort(1) + 1
+        return -1.3 * ranks.float().log()
     logits = torch.randn(rows, vocab_size, generator=generator)
     if kind == "peaked":
         peaks = torch.randint(vocab_size, (rows, 1), generator=generator)

@@ -40,6 +40,7 @@ def case_rows(cases: Sequence[Case]) -> list[list[str]]:
 
 def section(run: Run) -> str:
     parts = [f"Measured on {run.hardware}, with {run.versions}.", markdown_table(target_rows(run))]
+    parts.append(f"![One sampling step, beside its peers]({run.kind}.svg)")
     for table in dict.fromkeys(case.table for case in run.cases):
         cases = [case for case in run.cases if case.table == table]
         parts += [f"### {table}", markdown_table(case_rows(cases))]

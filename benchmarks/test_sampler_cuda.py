@@ -45,12 +45,24 @@ COMPILED, FLASHINFER = "torch.compile", "FlashInfer"
 Step = Callable[[torch.Tensor, torch.Tensor | None], object]
 
 
+def _typical_kind() -> str:
+    try:
+        if torch.cuda.is_available():
+            make_logits("real", 1, 1)
+    except ModelUnavailable:
+        return "zipf"
+    return "real"
+
+
+TYPICAL = _typical_kind()
+
+
 @dataclass(frozen=True)
 class Case:
     table: str
     recipe: str
     rows: int
-    kind: str = "real"
+    kind: str = TYPICAL
     vocab_size: int = 131_072
     dtype: torch.dtype = torch.bfloat16
     target: Target | None = None
@@ -97,14 +109,11 @@ CASES = [
 
 @functools.cache
 def _logits(kind: str, vocab_size: int) -> torch.Tensor:
-    try:
-        return make_logits(kind, 512, vocab_size).cuda()
-    except ModelUnavailable as error:
-        pytest.skip(str(error))
+    return make_logits(kind, 512, vocab_size).cuda()
 
 
 def _batches(case: Case) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-    """Up to 32 inputs in turn. At 256 rows there are two, each larger than the L2 cache."""
+    """Up to 32 inputs in turn. At 256 rows there are two, which from 131,072 logits outgrow L2."""
     logits = _logits(case.kind, case.vocab_size).to(case.dtype)
     generator = torch.Generator("cuda").manual_seed(0)
     shape = (len(logits), words_for(case.vocab_size))
@@ -168,15 +177,12 @@ def _flashinfer(case: Case) -> Step:
 def _replays(step: Step, case: Case) -> list[Callable[[], None]]:
     batches, pool, replays = _batches(case), torch.cuda.graph_pool_handle(), []
     step(*batches[0])
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for batch in batches:
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool)
+    for batch in batches:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool):
             step(*batch)
-            graph.capture_end()
-            graph.inputs = batch  # A graph holds only addresses.
-            replays.append(graph.replay)
+        graph.inputs = batch  # A graph holds only addresses.
+        replays.append(graph.replay)
     return replays
 
 

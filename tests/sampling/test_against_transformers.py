@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from atom_fast import SamplingParams as Params
-from atom_fast.cli._hub import HubUnreachable, load_model
 from tests.sampling.helpers import assert_distribution
 
 TEXT = "The cat sat on the mat. The dog sat on the rug. The bird sat on the"
@@ -14,6 +13,9 @@ TEXT = "The cat sat on the mat. The dog sat on the rug. The bird sat on the"
 def real():
     """transformers, the ids of TEXT, and the logits that follow them."""
     transformers = pytest.importorskip("transformers")
+    pytest.importorskip("click")  # The loader belongs to the command, which a GPU host may lack.
+    from atom_fast.cli._hub import HubUnreachable, load_model
+
     try:
         model, tokenizer = load_model()
     except HubUnreachable as error:
