@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch._inductor.exc import InductorError
 
 from atom_fast import Sampler, SamplingParams
 from atom_fast._rows import words_for
@@ -161,7 +162,12 @@ def _transformers(case: Case) -> Step:
 
 def _compiled(case: Case) -> Step:
     torch.compiler.reset()
-    return torch.compile(_transformers(case), dynamic=False)
+    step = torch.compile(_transformers(case), dynamic=False)
+    try:
+        step(*_batches(case)[0])
+    except InductorError as error:  # torch 2.11 fails on this chain at 256 rows.
+        raise PeerUnavailable(f"torch.compile failed: {error}") from error
+    return step
 
 
 def _flashinfer(case: Case) -> Step:

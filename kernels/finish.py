@@ -1,7 +1,7 @@
 """Launch 3, one program a row at a time: finds the edge, draws, and records the token.
 
 Its lists have room for the whole vocabulary, so that no k or nucleus is too large. To bound that
-memory there are only as many programs as the GPU runs at once, and each takes rows in turn.
+memory there are at most two programs for each multiprocessor, and each takes rows in turn.
 """
 
 import triton

@@ -138,7 +138,9 @@ def loop(work, running):
         work()
         running.set()
 
-for work in (lambda: atomizer.advance(text), lambda: sampler.step(logits, out=out)):
+# Not Sampler.step: it calls torch, whose own operations can abort in the same way.
+step = sampler._stepper._backend.step
+for work in (lambda: atomizer.advance(text), lambda: step(logits, None, None, out, None)):
     running = threading.Event()
     threading.Thread(target=loop, args=(work, running), daemon=True).start()
     assert running.wait(60)
