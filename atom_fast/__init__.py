@@ -4,6 +4,8 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
+from atom_fast._lazy import lazy_exports
+
 # Lets a source checkout find the extension of an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
@@ -36,15 +38,13 @@ __all__ = [
     "sample",
 ]
 
+_load_export = lazy_exports(__name__, _HOMES)
+
 
 def __getattr__(name: str) -> object:
     if name == "reference":
         return importlib.import_module("atom_fast.reference")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'atom_fast' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"atom_fast.{_HOMES[name]}"), name)
-    globals()[name] = value
-    return value
+    return _load_export(name)
 
 
 def __dir__() -> list[str]:

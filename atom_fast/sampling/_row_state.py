@@ -48,6 +48,7 @@ class RowState:
         self.vocab_size = vocab_size
         self.device = device
         self.params = [row.params for row in rows]
+        self.streams = [row.stream for row in rows]  # So that a reset need not read the device.
         self.max_history = max_history
         self.max_entries = max_entries
         self._bound = HistoryBound()
@@ -98,6 +99,7 @@ class RowState:
         _upload(self.entries, np.s_[span, :most_entries], entries)
         _upload(self.status, span, np.array([row.status for row in rows], np.int32))
         self.params[span] = [row.params for row in rows]
+        self.streams[span] = [row.stream for row in rows]
         self._bound.include(longest)
 
     def read(self) -> list[Row]:
@@ -178,11 +180,12 @@ class RowState:
         ):
             table[targets] = table[origins]
         self.params = [self.params[source] for source in sources]
+        self.streams = [self.streams[source] for source in sources]
 
     def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
         key = np.array([seed, 0], np.uint64).view(np.int64)
         _upload(self.header, np.s_[row, FIELD["seed"] : FIELD["stream"] + 1], key)
-        self.params[row] = params
+        self.params[row], self.streams[row] = params, 0
 
     def fit(self, history: int, entries: int) -> None:
         """Widens the tables for a row of this size, or raises if reserved room forbids it."""

@@ -51,12 +51,10 @@ class Sampler:
         if max_entries is not None:
             max_entries = values.integer("max_entries", max_entries, 0, values.MAX_ENTRIES)
         device = _resolve_device(device)
-        first_rows = new_rows(params, rows)
         self._backend = backend
         self._fill_token = fill_token
-        self._streams = [row.stream for row in first_rows]
         self._stepper = Stepper(
-            first_rows,
+            new_rows(params, rows),
             vocab_size,
             device,
             backend,
@@ -115,13 +113,12 @@ class Sampler:
         """Restarts one row at step 0 with this history. Without `params` it keeps its own."""
         state = self._state
         row = values.integer("row", row, 0, state.rows - 1)
-        stream = self._streams[row] if params is None else 0
+        stream = state.streams[row] if params is None else 0
         params = state.params[row] if params is None else checked_params(params)
         tokens = values.token_ids("history", history, state.vocab_size)
         # Any refusal comes before the seed, so that it leaves torch's generator alone too.
         state.fit(len(tokens), len(pack(params, state.vocab_size).entries))
         state.write(row, [Row(params, resolve_seed(params), stream, tokens)])
-        self._streams[row] = stream
 
     def accept(
         self, tokens: torch.Tensor | Sequence[int], *, slots: torch.Tensor | None = None
@@ -172,10 +169,8 @@ class Sampler:
             if seed is not None
         }
         state.reorder(sources)
-        self._streams = [self._streams[source] for source in sources]
         for row, seed in new_seeds.items():
             state.rekey(row, dataclasses.replace(state.params[row], seed=seed), seed)
-            self._streams[row] = 0
 
     @property
     def status(self) -> torch.Tensor:
@@ -195,7 +190,6 @@ class Sampler:
         rows = saved_state.load(state, self._state.rows, self._state.vocab_size)
         self._state.write(0, rows)
         self._stepper.loaded_failures |= any(row.status for row in rows)
-        self._streams = [row.stream for row in rows]
 
     def __getstate__(self) -> dict[str, Any]:
         options = {
