@@ -3,6 +3,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Buffer
 
 def available_isas() -> list[str]: ...
 def active_isa() -> str: ...
@@ -86,3 +87,28 @@ class AtomStream:
     def pending(self) -> bytes: ...
     def context(self) -> _Capsule: ...
     def set_context(self, context: list[float], /) -> None: ...
+
+# Each range data[starts[i]:ends[i]] is a document. The first continues the open one, if any, and
+# without `finish` the last stays open. One thread at a time.
+class IdStream:
+    def __init__(self, max_span: int, eager: bool) -> None: ...
+    def write(
+        self,
+        data: Buffer | NDArray[np.uint8],
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+        out: NDArray[np.int16],
+        finish: bool,
+    ) -> int: ...
+    def count(
+        self,
+        data: Buffer | NDArray[np.uint8],
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+        finish: bool,
+    ) -> NDArray[np.int64]: ...
+    def room(self, text_bytes: int, documents: int) -> int: ...
+    @property
+    def pending(self) -> int: ...
+    @property
+    def markers(self) -> list[int]: ...

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "atoms/features.h"
+#include "atoms/ids.h"
 #include "atoms/segmenter.h"
 #include "simd/isa.h"
 
@@ -19,6 +20,10 @@ struct Kernels {
   void (*write_features)(const Settings&, const Packets&, const Phases&, Memory&, float* rows,
                          std::uint8_t* levels);
   void (*follow_context)(const Packets&, Memory&, Context* contexts, std::uint8_t* levels);
+  // The bytes and markers of spans [first, last). Both `bytes` and `out` need kIdSlack to spare.
+  void (*write_ids)(const std::uint8_t* bytes, const Cuts&, std::size_t first, std::size_t last,
+                    Id* out);
+  void (*count_markers)(const Cuts&, MarkerCounts&);
 };
 
 namespace baseline {

@@ -9,9 +9,10 @@ namespace {
 #include "atoms/bitmaps.inl"
 #include "atoms/eager.inl"
 #include "atoms/features.inl"
+#include "atoms/ids.inl"
 #include "atoms/linguistic.inl"
 #include "atoms/segmenter.inl"
 
 }  // namespace
 
-const Kernels kKernels = {segment_vectors, write_rows, follow_contexts};
+const Kernels kKernels = {segment_vectors, write_rows, follow_contexts, write_ids, count_markers};

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "atoms/documents.h"
+#include "bindings/borrowed.h"
 #include "bindings/dlpack.h"
 #include "bindings/gil.h"
 
@@ -14,26 +15,6 @@ namespace {
 
 namespace py = pybind11;
 using namespace atoms;
-
-// Below this, getting the GIL back or starting a thread would cost more than the work.
-constexpr std::size_t kLongInput = 16384;
-
-// Borrows an object's contiguous memory, which cannot be resized or freed meanwhile.
-class Borrowed {
- public:
-  explicit Borrowed(py::handle object, int flags = PyBUF_SIMPLE) {
-    if (PyObject_GetBuffer(object.ptr(), &view_, flags)) throw py::error_already_set();
-  }
-  Borrowed(const Borrowed&) = delete;
-  ~Borrowed() { PyBuffer_Release(&view_); }
-
-  void* data() const { return view_.buf; }
-  std::size_t size() const { return view_.len; }
-  Text text() const { return {static_cast<const std::uint8_t*>(data()), size()}; }
-
- private:
-  Py_buffer view_;
-};
 
 // A stream that threads may share: each call on it happens as a whole.
 class SharedStream {
@@ -218,6 +199,7 @@ void bind_field(py::class_<SharedStream>& type, const char* name, Value Owner::*
 void bind_atoms(py::module_& module) {
   bind_atom_packets(module);
   bind_atom_features(module);
+  bind_atom_ids(module);
   py::class_<SharedStream> type(module, "AtomStream");
   bind_field(type, "max_span", &Settings::max_span);
   bind_field(type, "phase_period", &Settings::phase_period);

@@ -7,6 +7,9 @@
 
 namespace atom_fast::bindings {
 
+// Below this, getting the GIL back or starting a thread would cost more than the work.
+constexpr std::size_t kLongInput = 16384;
+
 void bind_atoms(pybind11::module_& module);
 
 // With the payload, all that one row of features depends on. A packet carries it, as bytes, in
@@ -39,5 +42,6 @@ class PacketMaker {
 
 void bind_atom_packets(pybind11::module_& module);
 void bind_atom_features(pybind11::module_& module);
+void bind_atom_ids(pybind11::module_& module);
 
 }  // namespace atom_fast::bindings

@@ -1,0 +1,110 @@
+#include "atoms/ids.h"
+
+#include "atoms/kernels.h"
+
+namespace atom_fast::atoms {
+namespace {
+
+// New bytes for each run of the segmenter. They and their cuts stay in the L2 cache.
+constexpr std::size_t kStageBytes = 4 * kBlockBytes - 1024;
+
+}  // namespace
+
+void IdStream::Output::put(Id id) {
+  if (ids) {
+    *ids++ = id;
+  } else {
+    ++*count;
+  }
+}
+
+std::size_t IdStream::write(const std::vector<Text>& texts, bool finish, Id* out) {
+  Output output{out, nullptr};
+  feed(texts, finish, output);
+  return output.ids - out;
+}
+
+void IdStream::count(const std::vector<Text>& texts, bool finish, std::int64_t* counts) {
+  std::fill_n(counts, texts.size(), 0);
+  Output output{nullptr, counts};
+  feed(texts, finish, output);
+}
+
+void IdStream::feed(const std::vector<Text>& texts, bool finish, Output& output) {
+  if (texts.empty()) return;
+  for (const Text& text : texts) {
+    for (std::size_t at = 0;;) {
+      if (staged_ - cursor_.seen >= kStageBytes) drain(true, output);
+      if (at == text.size) break;
+      const std::size_t size = std::min(text.size - at, kStageBytes - (staged_ - cursor_.seen));
+      stage(text.bytes + at, size);
+      at += size;
+    }
+    if (finish || &text != &texts.back()) {
+      const std::uint8_t newline = '\n';
+      stage(&newline, 1);
+      document_ends_.push_back(staged_);
+    }
+  }
+  drain(!finish, output);
+}
+
+void IdStream::stage(const std::uint8_t* bytes, std::size_t size) {
+  const std::size_t needed = staged_ + size + kIdSlack;
+  if (stage_.size() < needed) stage_.resize(needed);
+  std::memcpy(stage_.data() + staged_, bytes, size);
+  staged_ += size;
+}
+
+void IdStream::drain(bool ends_in_document, Output& output) {
+  cuts_.count = 0;
+  segment(settings_, {stage_.data(), staged_}, false, cursor_, cuts_);
+  const std::int64_t* ends = cuts_.ends.data();
+  std::size_t first = 0;
+  for (const std::int64_t document_end : document_ends_) {
+    const std::size_t last = std::find(ends + first, ends + cuts_.count, document_end) - ends;
+    put_spans(first, last + 1, output);
+    close_document(last, output);
+    first = last + 1;
+  }
+  document_ends_.clear();
+  if (ends_in_document) put_spans(first, cuts_.count, output);
+  if (output.ids) kernels().count_markers(cuts_, markers_);
+
+  // A span that never ends is never moved, which keeps the time linear.
+  if (const std::size_t done = cursor_.start) {
+    std::memmove(stage_.data(), stage_.data() + done, staged_ -= done);
+    cursor_.seen -= done;
+    cursor_.start = 0;
+  }
+}
+
+void IdStream::put_spans(std::size_t first, std::size_t last, Output& output) {
+  if (!is_open_) output.put(kBosId);
+  is_open_ = true;
+  if (first == last) return;
+  const std::size_t ids = cuts_.start_of(last) - cuts_.start_of(first) + (last - first);
+  if (output.ids) {
+    kernels().write_ids(stage_.data(), cuts_, first, last, output.ids);
+    output.ids += ids;
+  } else {
+    *output.count += ids;
+  }
+}
+
+// Takes back the added newline and its marker. Any bytes before it are the span of a flush.
+void IdStream::close_document(std::size_t last_span, Output& output) {
+  if (output.ids) {
+    output.ids -= 2;
+  } else {
+    *output.count -= 2;
+  }
+  const bool flushed = cuts_.start_of(last_span + 1) - cuts_.start_of(last_span) > 1;
+  cuts_.codes[last_span] = flushed ? kEos : kNoBoundary;
+  if (flushed) output.put(marker_of(kEos));
+  output.put(kEosId);
+  if (output.count) ++output.count;
+  is_open_ = false;
+}
+
+}  // namespace atom_fast::atoms
