@@ -12,7 +12,15 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from atom_fast.atoms import AtomBatch, Atomizer, AtomPacket, Spans
+    from atom_fast.atoms import (
+        AtomBatch,
+        AtomFractusTokenizer,
+        Atomizer,
+        AtomPacket,
+        AtomTokenizer,
+        Spans,
+    )
+    from atom_fast.corpus import CorpusDataset, CorpusError, Manifest, build_corpus
     from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
 
 # Names load on first use, so that code which needs no tensors does not wait for torch.
@@ -20,7 +28,13 @@ _HOMES = {
     "AtomBatch": "atoms",
     "AtomPacket": "atoms",
     "Atomizer": "atoms",
+    "AtomFractusTokenizer": "atoms",
+    "AtomTokenizer": "atoms",
     "Spans": "atoms",
+    "CorpusDataset": "corpus",
+    "CorpusError": "corpus",
+    "Manifest": "corpus",
+    "build_corpus": "corpus",
     "Sampler": "sampling",
     "SamplingError": "sampling",
     "SamplingParams": "sampling",
@@ -29,12 +43,18 @@ _HOMES = {
 
 __all__ = [
     "AtomBatch",
+    "AtomFractusTokenizer",
     "AtomPacket",
+    "AtomTokenizer",
     "Atomizer",
+    "CorpusDataset",
+    "CorpusError",
+    "Manifest",
     "Sampler",
     "SamplingError",
     "SamplingParams",
     "Spans",
+    "build_corpus",
     "sample",
 ]
 

@@ -8,7 +8,10 @@ import click
 from atom_fast import __version__
 from atom_fast.cli.atomize import atomize
 from atom_fast.cli.check import check
+from atom_fast.cli.corpus import corpus
 from atom_fast.cli.demo import demo
+from atom_fast.cli.verify import verify
+from atom_fast.corpus._errors import printable
 
 
 class _Commands(click.Group):
@@ -20,7 +23,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends the run quietly.
         except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
+            place = f"{printable(str(error.filename))}: " if error.filename else ""
             raise click.ClickException(f"{place}{error.strerror or error}") from error
         except (ValueError, ImportError) as error:
             raise click.ClickException(str(error)) from error
@@ -36,4 +39,6 @@ def main() -> None:
 
 main.add_command(atomize)
 main.add_command(check)
+main.add_command(corpus)
 main.add_command(demo)
+main.add_command(verify)

@@ -4,6 +4,8 @@ import importlib
 import threading
 from typing import Any
 
+from atom_fast._extras import import_extra
+
 MODEL = "distilbert/distilgpt2"
 _PATIENCE_SECONDS = 10.0
 
@@ -18,14 +20,7 @@ class DamagedCache(Exception):
 
 def load_model() -> tuple[Any, Any]:
     """Returns the model and its tokenizer. A cached copy needs no network."""
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        if error.name != "transformers":
-            raise
-        raise ImportError(
-            f"{MODEL} needs transformers: install the extra atom_fast[transformers]"
-        ) from error
+    transformers = import_extra("transformers", "transformers", MODEL)
 
     def load(*, cached: bool) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, local_files_only=cached)

@@ -11,6 +11,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
+from atom_fast.cli._options import span_options
 from atom_fast.cli._output import opened_output
 from atom_fast.cli._spans import span_line
 
@@ -42,13 +43,7 @@ class _Input(click.File):
     type=click.Choice(["spans", "jsonl", "npz"], case_sensitive=False),
     help="npz has the features too.  [default: by the output's suffix, else spans]",
 )
-@click.option("-k", "--max-span-bytes", type=click.IntRange(min=1), default=32, show_default=True)
-@click.option(
-    "--pack-mode",
-    type=click.Choice(["linguistic", "eager"], case_sensitive=False),
-    default="linguistic",
-    show_default=True,
-)
+@span_options
 @click.option("--phase-period", type=float, default=256.0, show_default=True)
 @click.option("--color/--no-color", default=None, help="[default: on a terminal, unless NO_COLOR]")
 def atomize(

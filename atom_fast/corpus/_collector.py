@@ -1,0 +1,138 @@
+"""Notes where each document's text lies and how many ids it makes. The order comes later."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast import _native
+from atom_fast.corpus import _sizes
+from atom_fast.corpus._errors import Broken
+from atom_fast.corpus._files import whole_file
+from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._sources import Source
+from atom_fast.corpus._tally import Problem, Tally
+
+# A store is an input that is read again in place, or, below zero, the copy made by task -1 - store.
+ENTRY = np.dtype([("store", "<i4"), ("offset", "<i8"), ("length", "<i8"), ("ids", "<i8")])
+DIGEST_BYTES = 16
+_START = np.zeros(1, np.int64)
+
+
+class Stop(Exception):
+    """The tally has a problem, and the build is not one that skips them."""
+
+
+def lengths_of(documents: list[bytes]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, documents), np.int64, len(documents))
+
+
+def task_file(folder: Path, task: int, kind: str) -> Path:
+    return folder / f"read_{task}.{kind}"
+
+
+def id_stream(settings: Settings) -> _native.IdStream:
+    return _native.IdStream(settings.max_span_bytes, settings.pack_mode == "eager")
+
+
+@contextlib.contextmanager
+def collecting(folder: Path, task: int, settings: Settings) -> Iterator["Collector"]:
+    with contextlib.ExitStack() as stack:
+        kinds = ("text", "entries", "digests")
+        files = [stack.enter_context(whole_file(task_file(folder, task, kind))) for kind in kinds]
+        yield Collector(folder, task, settings, files)
+
+
+class Collector:
+    """Takes the documents of one task, piece by piece. `tally` is the current piece's."""
+
+    source: Source
+    tally: Tally
+
+    def __init__(self, folder: Path, task: int, settings: Settings, files: list[BinaryIO]) -> None:
+        self.folder = folder
+        self._settings, self._files = settings, files
+        self._copy, self._entries, self._digests = files
+        self._own_store = self._store = -1 - task
+        self._whole = id_stream(settings)
+
+    @property
+    def in_place(self) -> bool:
+        return self._store >= 0
+
+    def start_piece(self, source: Source, store: int | None) -> None:
+        self.source, self.tally = source, Tally()
+        self._store = self._own_store if store is None else store
+        self._marks = [file.tell() for file in self._files]
+
+    def forget_piece(self) -> None:
+        for file, mark in zip(self._files, self._marks, strict=True):
+            file.seek(mark)
+            file.truncate()
+        self.tally = Tally()
+
+    def reject(self, problem: Broken, line: int | None) -> None:
+        unit = "row" if self.source.format == "parquet" else "line"
+        line = None if line is None else line + problem.lines_in
+        self.tally.note(Problem(problem.cause, self.source.path, line, problem.message, unit))
+        if not self._settings.skip_bad:
+            raise Stop
+
+    def add(self, documents: list[bytes], offsets: NDArray[np.int64] | None = None) -> None:
+        """Whole documents. `offsets` are their places in the file, if it is read in place."""
+        lengths = lengths_of(documents)
+        kept = lengths >= max(self._settings.min_bytes, 1)
+        empty = int(np.count_nonzero(lengths == 0))
+        self.tally.empty += empty
+        self.tally.too_short += len(kept) - int(np.count_nonzero(kept)) - empty
+        if not kept.any():
+            return
+        if not kept.all():
+            documents, lengths = list(itertools.compress(documents, kept.tolist())), lengths[kept]
+        text, ends = b"".join(documents), np.cumsum(lengths)
+        entries = np.empty(len(documents), ENTRY)
+        entries["store"], entries["length"] = self._store, lengths
+        entries["ids"] = self._whole.count(text, ends - lengths, ends, True)
+        if self.in_place and offsets is not None:
+            entries["offset"] = offsets[kept]
+        else:
+            entries["offset"] = self._copy.tell() + ends - lengths
+            self._copy.write(text)
+        self._entries.write(entries.tobytes())
+        if self._settings.dedupe:
+            self._digests.writelines(
+                hashlib.sha256(document).digest()[:DIGEST_BYTES] for document in documents
+            )
+        self.tally.documents += len(documents)
+
+    def open(self, offset: int) -> None:
+        """Starts a document that comes in parts. One that is never closed is left out."""
+        self._offset = offset if self.in_place else self._copy.tell()
+        self._length = self._ids = 0
+        self._stream, self._hash = id_stream(self._settings), hashlib.sha256()
+
+    def extend(self, text: bytes) -> None:
+        self._length += len(text)
+        self._ids += int(self._stream.count(text, _START, _START + len(text), False)[0])
+        if self._stream.pending > _sizes.MAX_PENDING_BYTES:
+            limit = f"{_sizes.MAX_PENDING_BYTES / 2**20:g} MiB"
+            raise Broken("over_limit", f"over the limit of {limit} with no whole character")
+        if self._settings.dedupe:
+            self._hash.update(text)
+        if not self.in_place:
+            self._copy.write(text)
+
+    def close(self) -> None:
+        if self._length < self._settings.min_bytes:
+            self.tally.too_short += 1
+            return
+        ids = self._ids + int(self._stream.count(b"", _START, _START, True)[0])
+        self._entries.write(np.array((self._store, self._offset, self._length, ids), ENTRY).data)
+        if self._settings.dedupe:
+            self._digests.write(self._hash.digest()[:DIGEST_BYTES])
+        self.tally.documents += 1

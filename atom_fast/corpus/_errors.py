@@ -1,0 +1,20 @@
+"""What can be wrong with a corpus or its inputs."""
+
+
+class CorpusError(ValueError):
+    """An input, a setting or a corpus cannot be used. The message says which, and why."""
+
+    __module__ = "atom_fast.corpus"
+
+
+class Broken(Exception):
+    """A document or a file that `skip_bad` may leave out. `cause` is its key in the manifest."""
+
+    def __init__(self, cause: str, message: str, lines_in: int = 0) -> None:
+        super().__init__(cause, message, lines_in)
+        self.cause, self.message, self.lines_in = cause, message, lines_in
+
+
+def printable(text: str) -> str:
+    """`text` with an escape in place of each character that could steer a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

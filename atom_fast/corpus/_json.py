@@ -1,0 +1,147 @@
+"""Cuts JSON Lines and JSON arrays into records, without holding more than one of any size.
+
+The streaming parsers do not serve for arrays: they give no line numbers, cannot go on after a
+broken item, and replace lone surrogates silently. So only the commas are found here, and each item
+is then parsed as a line would be.
+"""
+
+import itertools
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast.corpus import _sizes
+from atom_fast.corpus._collector import Collector
+from atom_fast.corpus._errors import Broken
+from atom_fast.corpus._records import Records, over_limit
+from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._streams import Blocks, Stream, count_lines
+
+_SPREAD_OBJECT = re.compile(rb"\{[ \t\r]*\n")
+_IS_STRUCTURE = bytes(byte in b'"[]{},' for byte in range(256))
+_DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def read_json_lines(stream: Stream, settings: Settings, collector: Collector) -> None:
+    blocks = stream.decoded(settings.encoding)
+    _read_lines(blocks, _Items(Records(settings.field, stream.encoding), collector))
+
+
+def read_json_document(stream: Stream, settings: Settings, collector: Collector) -> None:
+    blocks = stream.decoded(settings.encoding)
+    items = _Items(Records(settings.field, stream.encoding), collector)
+    head = b""
+    for block in blocks:
+        text = head + block
+        head = text.lstrip()
+        collector.tally.lines += count_lines(text[: len(text) - len(head)])
+        if head.startswith(b"[") or b"\n" in head or len(head) > 80:
+            break
+    if head.startswith(b"["):
+        _read_array(itertools.chain([head[1:]], blocks), items)
+    elif _SPREAD_OBJECT.match(head):
+        _read_objects(itertools.chain([head], blocks), items)
+    else:
+        _read_lines(itertools.chain([head], blocks), items)
+
+
+class _Items:
+    """Turns records into documents. One record is always open."""
+
+    def __init__(self, records: Records, collector: Collector) -> None:
+        self._records, self._collector = records, collector
+        self._open: bytearray | None = bytearray()  # None once it is over the limit.
+        self._line = 0  # Where the open record starts.
+
+    def take(self, parts: list[bytes], *, lines_between: int = 0) -> None:
+        """A record ends between each part and the next."""
+        *ended, last = parts
+        documents, tally = [], self._collector.tally
+        for part in ended:
+            self._extend(part)
+            record, self._open = self._open, bytearray()
+            if record:
+                try:
+                    documents.append(self._records.from_json(record))
+                except Broken as problem:
+                    self._collector.reject(problem, self._line)
+            tally.lines += lines_between
+        self._extend(last)
+        self._collector.add(documents)
+
+    def _extend(self, part: bytes) -> None:
+        tally = self._collector.tally
+        line_ends = count_lines(part) if b"\n" in part else 0
+        if self._open is not None and not self._open:
+            text = part.lstrip()
+            self._line = tally.lines + 1 + part.count(b"\n", 0, len(part) - len(text))
+            part = text
+        tally.lines += line_ends
+        if self._open is not None:
+            self._open += part
+            if len(self._open) > _sizes.MAX_RECORD_BYTES:
+                self._open = None
+                self._collector.reject(over_limit(), self._line)
+
+
+def _read_lines(blocks: Blocks, items: _Items) -> None:
+    for block in blocks:
+        items.take(block.split(b"\n"), lines_between=1)
+    items.take([b"", b""])
+
+
+def _read_objects(blocks: Blocks, items: _Items) -> None:
+    """Objects that are spread over lines, one after another."""
+    structure = _Structure(depth=0)
+    for block in blocks:
+        positions, _, depths = structure.scan(block)
+        edges = [0, *(positions[depths <= 0] + 1).tolist(), len(block)]
+        items.take([block[start:end] for start, end in itertools.pairwise(edges)])
+    items.take([b"", b""])
+
+
+def _read_array(blocks: Blocks, items: _Items) -> None:
+    """From just after the opening bracket."""
+    structure = _Structure(depth=1)
+    for block in blocks:
+        positions, marks, depths = structure.scan(block)
+        end = positions[depths == 0][:1].tolist()
+        commas = positions[(marks == ord(",")) & (depths == 1) & (positions < min([*end, 2**62]))]
+        edges = [-1, *commas.tolist(), *end] if end else [-1, *commas.tolist(), len(block)]
+        items.take([block[start + 1 : stop] for start, stop in itertools.pairwise(edges)])
+        if end:
+            items.take([b"", b""])
+            for rest in itertools.chain([block[end[0] :].removeprefix(b"]")], blocks):
+                if stray := rest.lstrip():
+                    lines = count_lines(rest[: -len(stray)])
+                    raise Broken("bad_json", "bad JSON: the file goes on after its array", lines)
+                items.take([rest])
+            return
+    raise Broken("truncated", "bad JSON: the array is truncated, or a quote or bracket is unpaired")
+
+
+class _Structure:
+    """Follows strings and nesting from block to block."""
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._in_string = False
+        self._escaping = False
+
+    def scan(self, block: bytes) -> tuple[NDArray[np.intp], NDArray[np.uint8], NDArray[np.int64]]:
+        """Each bracket and comma outside strings: its position, its byte, the depth after it."""
+        if block:
+            block = b"_" + block[1:] if self._escaping else block
+            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            self._escaping = block.endswith(b"\\")
+        positions = np.flatnonzero(np.frombuffer(block.translate(_IS_STRUCTURE), np.bool_))
+        marks = np.frombuffer(block, np.uint8)[positions]
+        is_quote = marks == ord('"')
+        in_string = np.logical_xor.accumulate(is_quote) ^ self._in_string
+        self._in_string ^= bool(np.count_nonzero(is_quote) % 2)
+        outside = ~(in_string | is_quote)
+        positions, marks = positions[outside], marks[outside]
+        depths = self._depth + np.cumsum(_DEPTH_STEP[marks], dtype=np.int64)
+        self._depth = int(depths[-1]) if len(depths) else self._depth
+        return positions, marks, depths

@@ -1,0 +1,90 @@
+"""The options that decide a corpus's bytes."""
+
+import codecs
+import dataclasses
+import numbers
+from typing import Any
+
+from atom_fast.atoms import _inputs
+from atom_fast.corpus import _sizes
+from atom_fast.corpus._errors import CorpusError
+
+FORMATS = ("text", "jsonl", "json", "parquet")
+
+
+@dataclasses.dataclass
+class Settings:
+    """Checked, and in plain types, so that equal settings have equal JSON."""
+
+    format: str | None
+    separator: str | None
+    field: str | None
+    encoding: str
+    keep_bytes: bool
+    skip_bad: bool
+    min_bytes: int
+    dedupe: bool
+    shuffle: bool
+    seed: int
+    val_share: float
+    shard_ids: int
+    max_span_bytes: int
+    pack_mode: str
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise CorpusError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        _check_text(self.separator, "separator")
+        _check_text(self.field, "field")
+        self.encoding = _encoding(self.encoding)
+        for flag in ("keep_bytes", "skip_bad", "dedupe", "shuffle"):
+            setattr(self, flag, bool(getattr(self, flag)))
+        self.min_bytes = whole_number(self.min_bytes, "min_bytes", 0)
+        self.seed = whole_number(self.seed, "seed", 0, 2**64 - 1)
+        self.shard_ids = whole_number(self.shard_ids, "shard_ids", 1)
+        self.max_span_bytes = whole_number(
+            self.max_span_bytes, "max_span_bytes", 1, _sizes.MAX_SPAN_BYTES
+        )
+        if not (isinstance(self.val_share, int | float | numbers.Real) and 0 <= self.val_share < 1):
+            raise CorpusError(f"val_share must be at least 0 and below 1, not {self.val_share!r}")
+        self.val_share = float(self.val_share)
+        try:
+            self.pack_mode = _inputs.pack_mode(self.pack_mode)
+        except ValueError as error:
+            raise CorpusError(str(error)) from None
+
+    @property
+    def separator_bytes(self) -> bytes:
+        """As it stands in the text once that is cleaned. Empty if there is none."""
+        separator = (self.separator or "").encode()
+        return separator if self.keep_bytes else separator.replace(b"\r\n", b"\n")
+
+
+def whole_number(value: Any, name: str, least: int, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise CorpusError(f"{name} must be an int, not {value!r}")
+    if not least <= int(value) <= most:
+        raise CorpusError(f"{name} must be between {least} and {most:,}, not {value}")
+    return int(value)
+
+
+def _check_text(value: Any, name: str) -> None:
+    if value is None:
+        return
+    try:
+        size = len(value.encode()) if isinstance(value, str) else 0
+    except UnicodeEncodeError:
+        size = 0
+    if not 0 < size <= _sizes.MAX_NAME_BYTES:
+        limit = f"1 to {_sizes.MAX_NAME_BYTES:,} bytes"
+        raise CorpusError(f"{name} must be a text of {limit}, not {value!r:.60}")
+
+
+def _encoding(name: Any) -> str:
+    try:
+        "".encode(name)  # Refuses codecs such as base64, which lookup knows too.
+        known = codecs.lookup(name).name
+    except (LookupError, TypeError, ValueError):
+        raise CorpusError(f"{name!r} is not an encoding that Python knows") from None
+    # These three name a byte-order mark, which is looked for anyway.
+    return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(known, known)

@@ -1,0 +1,147 @@
+"""A file's text as blocks of UTF-8, whatever its compression and encoding.
+
+Bytes that cannot be decoded come out as bytes that are not UTF-8. So one check finds both, in the
+reader that knows which document and line they belong to.
+"""
+
+import codecs
+import gzip
+import io
+import itertools
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from atom_fast.corpus import _sizes
+from atom_fast.corpus._errors import Broken
+from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._sources import COMPRESSION_OF_SUFFIX, Source
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Blocks = Iterator[bytes]
+
+_MAGIC = {"gzip": b"\x1f\x8b\x08", "zstd": b"\x28\xb5\x2f\xfd"}
+_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first.
+    "utf-32-le": codecs.BOM_UTF32_LE,
+    "utf-32-be": codecs.BOM_UTF32_BE,
+    "utf-16-le": codecs.BOM_UTF16_LE,
+    "utf-16-be": codecs.BOM_UTF16_BE,
+    "utf-8": codecs.BOM_UTF8,
+}
+_UNDECODABLE = "atom_fast.undecodable"
+codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
+
+
+class Stream:
+    """Bytes [start, end) of an open file. Only a plain file may be read in part."""
+
+    def __init__(
+        self, file: BinaryIO, source: Source, start: int, end: int, advance: Callable[[int], None]
+    ) -> None:
+        self.compression = _compression(file, source)
+        self.encoding = "utf-8"
+        self.offset = start  # Of the first block's first byte, if the file is plain.
+        self._file, self._end, self._advance = file, end, advance
+
+    @property
+    def is_plain(self) -> bool:
+        return self.compression is None and self.encoding == "utf-8"
+
+    def raw(self) -> Blocks:
+        self._file.seek(self.offset)
+        position = self.offset
+        for block in self._unpacked() if self.compression else self._stored():
+            self._advance(self._file.tell() - position)
+            position = self._file.tell()
+            yield block
+
+    def decoded(self, encoding: str) -> Blocks:
+        """Settles `encoding` and `offset` at once, by the byte-order mark if there is one."""
+        blocks = self.raw()
+        if self.offset:
+            return blocks
+        head = b""
+        while len(head) < 4 and (block := next(blocks, b"")):
+            head += block
+        self.encoding, self.offset = _encoding(head, encoding)
+        blocks = itertools.chain([head[self.offset :]], blocks)
+        return blocks if self.encoding == "utf-8" else _transcoded(blocks, self.encoding)
+
+    def _stored(self) -> Blocks:
+        while block := self._file.read(min(_sizes.BLOCK_BYTES, self._end - self._file.tell())):
+            yield block
+
+    def _unpacked(self) -> Blocks:
+        kind, file = self.compression, self._file
+        archive = gzip.GzipFile(fileobj=file) if kind == "gzip" else zstd.ZstdFile(file)
+        block = io.BytesIO()
+        try:
+            if self._end == 0:
+                raise EOFError
+            # Unlike read, read1 does not lose what comes just before the end of a cut archive.
+            while block.write(archive.read1(_sizes.BLOCK_BYTES)):
+                if block.tell() >= _sizes.BLOCK_BYTES:
+                    yield block.getvalue()
+                    block = io.BytesIO()
+        except EOFError:
+            if block.tell():
+                yield block.getvalue()
+            raise Broken("truncated", f"the {kind} archive is truncated") from None
+        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            raise Broken("damaged", f"the {kind} archive cannot be read: {error}") from None
+        if block.tell():
+            yield block.getvalue()
+
+
+def is_plain(file: BinaryIO, source: Source, settings: Settings) -> bool:
+    """Whether the file's bytes need neither unpacking nor transcoding."""
+    if _compression(file, source):
+        return False
+    is_kept = settings.keep_bytes and source.format == "text"
+    return is_kept or _encoding(os.pread(file.fileno(), 4, 0), settings.encoding)[0] == "utf-8"
+
+
+def count_lines(text: bytes) -> int:
+    if len(text) < 4096:
+        return text.count(b"\n")
+    return int(
+        np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+    )  # Several times faster.
+
+
+def bad_encoding(encoding: str, text: bytes | bytearray, position: int) -> Broken:
+    lines = text.count(b"\n", 0, position)
+    if text[position] == 0:
+        message = "a NUL byte: if this is UTF-16, give --encoding utf-16-le or utf-16-be"
+    else:
+        found = f" (byte 0x{text[position]:02X})" if encoding == "utf-8" else ""
+        message = f"not {encoding.upper()}{found}: name the file's encoding with --encoding"
+    return Broken("bad_encoding", message, lines)
+
+
+def _compression(file: BinaryIO, source: Source) -> str | None:
+    head = os.pread(file.fileno(), 4, 0)
+    if source.format == "parquet" and head == b"PAR1":  # Its suffix may name the pages' codec.
+        return None
+    by_content = next((kind for kind, magic in _MAGIC.items() if head.startswith(magic)), None)
+    return by_content or COMPRESSION_OF_SUFFIX.get(os.path.splitext(source.path)[1].lower())
+
+
+def _encoding(head: bytes, otherwise: str) -> tuple[str, int]:
+    marked = ((name, len(mark)) for name, mark in _MARKS.items() if head.startswith(mark))
+    return next(marked, (otherwise, 0))
+
+
+def _transcoded(blocks: Blocks, encoding: str) -> Blocks:
+    decoder = codecs.getincrementaldecoder(encoding)(_UNDECODABLE)
+    for block in blocks:
+        yield decoder.decode(block).encode(errors="surrogatepass")
+    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")

@@ -1,0 +1,46 @@
+"""Counts what reading found and what it left out."""
+
+import dataclasses
+from typing import NamedTuple
+
+from atom_fast.corpus import _sizes
+from atom_fast.corpus._errors import printable
+
+
+class Problem(NamedTuple):
+    cause: str
+    path: str
+    line: int | None
+    message: str
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        place = "" if self.line is None else f", {self.unit} {self.line}"
+        return printable(f"{self.path}{place}: {self.message}")
+
+
+@dataclasses.dataclass
+class Tally:
+    documents: int = 0
+    empty: int = 0
+    too_short: int = 0
+    lines: int = 0  # In the last piece read. A later piece of its file counts on from there.
+    skipped: dict[str, int] = dataclasses.field(default_factory=dict)
+    examples: list[Problem] = dataclasses.field(default_factory=list)
+
+    def note(self, problem: Problem) -> None:
+        self.skipped[problem.cause] = self.skipped.get(problem.cause, 0) + 1
+        if len(self.examples) < _sizes.MAX_EXAMPLES:
+            self.examples.append(problem)
+
+    def add(self, later: "Tally", *, same_file: bool = False) -> None:
+        lines_before = self.lines if same_file else 0
+        self.documents += later.documents
+        self.empty += later.empty
+        self.too_short += later.too_short
+        self.lines = lines_before + later.lines
+        for cause, count in later.skipped.items():
+            self.skipped[cause] = self.skipped.get(cause, 0) + count
+        for problem in later.examples[: _sizes.MAX_EXAMPLES - len(self.examples)]:
+            line = None if problem.line is None else lines_before + problem.line
+            self.examples.append(problem._replace(line=line))
