@@ -13,6 +13,7 @@ from atom_fast.corpus._streams import bad_encoding
 
 TEXT_FIELDS = ("text", "content", "messages")
 _MOST_VALUES_TO_BUILD = 1_000_000
+_ARRAY_HINT = " (if the file is one array, use --format json)"
 
 
 class _Part(msgspec.Struct):
@@ -73,8 +74,7 @@ class Records:
     def from_value(self, record: Any) -> bytes:
         if not isinstance(record, str | dict):
             message = f"no text: a record must be an object or a string, not {record!r:.40}"
-            hint = " (if the file is one array, use --format json)" * isinstance(record, list)
-            raise Broken("no_text", message + hint)
+            raise Broken("no_text", message + _ARRAY_HINT * isinstance(record, list))
         try:
             return (record if isinstance(record, str) else self._text_of(record)).encode()
         except UnicodeEncodeError as error:
@@ -107,6 +107,7 @@ class Records:
             if error.doc.startswith("\0", error.pos):
                 raise bad_encoding(self._encoding, record, record.index(0)) from None
             message = f"bad JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+            message += _ARRAY_HINT * record.startswith(b"[")
             raise Broken("bad_json", message, error.lineno - 1) from None
         except ValueError as error:
             raise Broken("bad_json", f"bad JSON: {error}") from None

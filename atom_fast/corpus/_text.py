@@ -56,13 +56,28 @@ def _without_crlf(blocks: Blocks, in_place: bool) -> Blocks:
 def _first_fault(text: bytes, *, final: bool) -> tuple[int | None, int]:
     """Where `text` stops being UTF-8 with no NUL, and else how much of it is whole characters."""
     fault, whole = None, len(text)
-    if not text.isascii():
+    try:
+        doubtful = _without_ascii_stretches(text)
+        whole -= len(doubtful) - codecs.utf_8_decode(doubtful, "strict", final)[1]
+    except UnicodeDecodeError:
         try:
-            whole = codecs.utf_8_decode(text, "strict", final)[1]
+            text.decode()
         except UnicodeDecodeError as error:
             fault = error.start
     nul = text.find(b"\0", 0, fault)
     return (nul if nul >= 0 else fault), whole
+
+
+def _without_ascii_stretches(text: bytes) -> bytes:
+    """Is UTF-8 exactly if `text` is. Decoding all of it would be most of the work of reading."""
+    if text.isascii():
+        return b""
+    words = np.frombuffer(text, np.uint64, len(text) // 8)
+    is_kept = (words & np.uint64(0x8080808080808080)).astype(np.bool_)
+    is_kept[1:] |= is_kept[:-1].copy()  # So bytes that were apart stay apart.
+    if 2 * np.count_nonzero(is_kept) > len(words):
+        return text
+    return words[is_kept].tobytes() + text[words.nbytes :]
 
 
 class _Documents:
