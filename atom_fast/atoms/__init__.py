@@ -1,4 +1,4 @@
-"""The compiled atomizer."""
+"""The compiled atomizer and its id stream."""
 
 from typing import TYPE_CHECKING
 
@@ -8,10 +8,18 @@ if TYPE_CHECKING:
     from atom_fast.atoms._atomizer import Atomizer
     from atom_fast.atoms._batch import AtomBatch, Spans
     from atom_fast.atoms._packet import AtomPacket
+    from atom_fast.atoms._tokenizer import AtomFractusTokenizer, AtomTokenizer
 
-__all__ = ["AtomBatch", "AtomPacket", "Atomizer", "Spans"]
+__all__ = ["AtomBatch", "AtomFractusTokenizer", "AtomPacket", "AtomTokenizer", "Atomizer", "Spans"]
 
 __getattr__ = lazy_exports(
     __name__,
-    {"AtomBatch": "_batch", "AtomPacket": "_packet", "Atomizer": "_atomizer", "Spans": "_batch"},
+    {
+        "AtomBatch": "_batch",
+        "AtomFractusTokenizer": "_tokenizer",
+        "AtomPacket": "_packet",
+        "AtomTokenizer": "_tokenizer",
+        "Atomizer": "_atomizer",
+        "Spans": "_batch",
+    },
 )

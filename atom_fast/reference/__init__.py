@@ -6,7 +6,8 @@ from atom_fast._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from atom_fast.reference.atomizer import Atomizer
+    from atom_fast.reference.tokenizer import AtomTokenizer
 
-__all__ = ["Atomizer"]
+__all__ = ["AtomTokenizer", "Atomizer"]
 
-__getattr__ = lazy_exports(__name__, {"Atomizer": "atomizer"})
+__getattr__ = lazy_exports(__name__, {"AtomTokenizer": "tokenizer", "Atomizer": "atomizer"})

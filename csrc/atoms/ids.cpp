@@ -10,12 +10,44 @@ constexpr std::size_t kStageBytes = 4 * kBlockBytes - 1024;
 
 }  // namespace
 
+void Ids::move_to(std::size_t new_capacity) {
+  Column<Id> moved(new_capacity);
+  std::copy_n(values.data(), count, moved.data());
+  values = std::move(moved);
+  capacity = new_capacity;
+}
+
 void IdStream::Output::put(Id id) {
   if (ids) {
     *ids++ = id;
   } else {
     ++*count;
   }
+}
+
+// The size is guessed from the text so far. Taking room() and shrinking it would be simpler, but
+// malloc then maps new pages for every call, and their faults cost more than the work.
+Ids IdStream::encode(const Settings& settings, Text text) {
+  IdStream stream(settings);
+  Ids ids;
+  std::size_t at = 0;
+  do {
+    const std::size_t size = std::min(text.size - at, kStageBytes);
+    stream.stage(text.bytes + at, size);
+    const bool has_more = (at += size) < text.size;
+    if (!has_more) stream.stage_document_end();
+    stream.cut();
+    const std::size_t needed = ids.count + 1 + stream.staged_ + stream.cuts_.count + kIdSlack;
+    if (needed > ids.capacity) {
+      // The margin also bounds the number of moves, as no text has over two ids a byte.
+      ids.move_to(has_more ? 1.04 * needed / at * text.size : needed);
+    }
+    Output output{ids.values.data() + ids.count, nullptr};
+    stream.drain(has_more, output);
+    ids.count = output.ids - ids.values.data();
+  } while (at < text.size);
+  if (ids.capacity > ids.count + ids.count / 8 + 2 * kIdSlack) ids.move_to(ids.count);
+  return ids;
 }
 
 std::size_t IdStream::write(const std::vector<Text>& texts, bool finish, Id* out) {
@@ -34,31 +66,41 @@ void IdStream::feed(const std::vector<Text>& texts, bool finish, Output& output)
   if (texts.empty()) return;
   for (const Text& text : texts) {
     for (std::size_t at = 0;;) {
-      if (staged_ - cursor_.seen >= kStageBytes) drain(true, output);
+      if (staged_ - cursor_.seen >= kStageBytes) {
+        cut();
+        drain(true, output);
+      }
       if (at == text.size) break;
       const std::size_t size = std::min(text.size - at, kStageBytes - (staged_ - cursor_.seen));
       stage(text.bytes + at, size);
       at += size;
     }
-    if (finish || &text != &texts.back()) {
-      const std::uint8_t newline = '\n';
-      stage(&newline, 1);
-      document_ends_.push_back(staged_);
-    }
+    if (finish || &text != &texts.back()) stage_document_end();
   }
+  cut();
   drain(!finish, output);
 }
 
 void IdStream::stage(const std::uint8_t* bytes, std::size_t size) {
   const std::size_t needed = staged_ + size + kIdSlack;
-  if (stage_.size() < needed) stage_.resize(needed);
-  std::memcpy(stage_.data() + staged_, bytes, size);
+  // The spare bytes take a newline or a short pending span without a second allocation.
+  if (stage_.size() < needed) stage_.resize(needed + 256);
+  std::copy_n(bytes, size, stage_.data() + staged_);
   staged_ += size;
 }
 
-void IdStream::drain(bool ends_in_document, Output& output) {
+void IdStream::stage_document_end() {
+  const std::uint8_t newline = '\n';
+  stage(&newline, 1);
+  document_ends_.push_back(staged_);
+}
+
+void IdStream::cut() {
   cuts_.count = 0;
   segment(settings_, {stage_.data(), staged_}, false, cursor_, cuts_);
+}
+
+void IdStream::drain(bool ends_in_document, Output& output) {
   const std::int64_t* ends = cuts_.ends.data();
   std::size_t first = 0;
   for (const std::int64_t document_end : document_ends_) {

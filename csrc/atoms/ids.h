@@ -18,12 +18,23 @@ using MarkerCounts = std::array<std::int64_t, kEos>;
 // The kernels read this many bytes past a span, and write this many ids past its marker.
 constexpr std::size_t kIdSlack = 32;
 
+struct Ids {
+  Column<Id> values;
+  std::size_t count = 0;
+  std::size_t capacity = 0;
+
+  void move_to(std::size_t new_capacity);
+};
+
 // Turns documents into ids. They are copied to a stage that fits the cache, each followed by a
 // newline. That ends whatever span is pending and leaves no state behind, so one run of the vector
 // segmenter serves many short documents, whose last bytes would otherwise all go a byte at a time.
 class IdStream {
  public:
   explicit IdStream(const Settings& settings) : settings_(settings) {}
+
+  // One whole document, in memory that is at most about an eighth larger than its ids.
+  static Ids encode(const Settings& settings, Text text);
 
   // The first text continues the open document, if there is one. Without `finish` the last text's
   // document stays open. `out` needs room(). Returns the number of ids.
@@ -52,6 +63,8 @@ class IdStream {
 
   void feed(const std::vector<Text>& texts, bool finish, Output& output);
   void stage(const std::uint8_t* bytes, std::size_t size);
+  void stage_document_end();
+  void cut();
   void drain(bool ends_in_document, Output& output);
   void put_spans(std::size_t first, std::size_t last, Output& output);
   void close_document(std::size_t last_span, Output& output);

@@ -58,9 +58,31 @@ struct Ranges {
   }
 };
 
+Settings settings_of(std::int64_t max_span, bool eager) {
+  if (max_span < 1) throw py::value_error("max_span must be at least 1");
+  Settings settings;
+  settings.max_span = max_span;
+  settings.eager = eager;
+  return settings;
+}
+
+Array<Id> encode_ids(py::handle data, std::int64_t max_span, bool eager) {
+  const Borrowed input(data);
+  const Settings settings = settings_of(max_span, eager);
+  auto ids = std::make_unique<Ids>();
+  {
+    std::optional<WithoutGil> unlocked;
+    if (input.size() >= kLongInput) unlocked.emplace();
+    *ids = IdStream::encode(settings, input.text());
+  }
+  const py::capsule owner(ids.get(), [](void* owned) { delete static_cast<Ids*>(owned); });
+  const Ids* owned = ids.release();
+  return Array<Id>(owned->count, owned->values.data(), owner);
+}
+
 class CheckedIdStream {
  public:
-  CheckedIdStream(std::int64_t max_span, bool eager) : stream_(settings(max_span, eager)) {}
+  CheckedIdStream(std::int64_t max_span, bool eager) : stream_(settings_of(max_span, eager)) {}
 
   std::size_t write(py::handle data, const Array<std::int64_t>& starts,
                     const Array<std::int64_t>& ends, Array<Id> out, bool finish) {
@@ -103,14 +125,6 @@ class CheckedIdStream {
   }
 
  private:
-  static Settings settings(std::int64_t max_span, bool eager) {
-    if (max_span < 1) throw py::value_error("max_span must be at least 1");
-    Settings settings;
-    settings.max_span = max_span;
-    settings.eager = eager;
-    return settings;
-  }
-
   // Work that throws has stopped halfway, and leaves the stream busy for good.
   template <typename Work>
   void run(const Ranges& ranges, bool finish, const Work& work) {
@@ -135,6 +149,7 @@ class CheckedIdStream {
 void bind_atom_ids(py::module_& module) {
   using namespace py::literals;
   using Self = CheckedIdStream;
+  module.def("encode_ids", &encode_ids);
   py::class_<Self>(module, "IdStream")
       .def(py::init<std::int64_t, bool>(), "max_span"_a, "eager"_a)
       .def("write", &Self::write, "data"_a, "starts"_a, "ends"_a, "out"_a.noconvert(), "finish"_a)

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "atoms/ids.h"
 #include "atoms/stream.h"
 #include "simd/isa.h"
 
@@ -217,6 +218,89 @@ std::string difference(const std::vector<Packet>& actual, const std::vector<Pack
   return actual.size() == expected.size() ? "" : "the number of packets";
 }
 
+using Ids = std::vector<atoms::Id>;
+
+Ids oracle_ids(const atoms::Settings& settings, const Bytes& text) {
+  Ids ids{257};
+  std::int64_t at = 0;
+  for (const Packet& packet : Oracle(settings, text).packets) {
+    while (at < packet.end) ids.push_back(text[at++]);
+    ids.push_back(258 + packet.code);
+  }
+  ids.push_back(258);
+  return ids;
+}
+
+// Feeds documents in calls of random extent, which may stop inside one. Each piece, and each
+// output, is a block of exactly the size that is asked for. Says what went wrong.
+std::string id_difference(const atoms::Settings& settings, const std::vector<Bytes>& documents,
+                          const std::vector<Ids>& expected, std::mt19937_64 random) {
+  atoms::IdStream writer(settings), counter(settings);
+  Ids actual, whole;
+  std::vector<std::size_t> sizes(documents.size());
+  for (std::size_t next = 0, at = 0; next < documents.size();) {
+    const std::size_t first = next;
+    std::vector<Bytes> pieces;
+    bool finish = true;
+    for (int left = 1 + random() % 20; left-- && next < documents.size();) {
+      const Bytes& document = documents[next];
+      finish = left || random() % 4 == 0;
+      const std::size_t end = finish ? document.size() : at + random() % (document.size() - at + 1);
+      pieces.emplace_back(document.begin() + at, document.begin() + end);
+      at = finish ? 0 : end;
+      next += finish;
+    }
+    std::vector<atoms::Text> texts;
+    std::size_t bytes = 0;
+    for (const Bytes& piece : pieces) {
+      texts.push_back({piece.data(), piece.size()});
+      bytes += piece.size();
+    }
+    Ids out(writer.room(bytes, texts.size()));
+    actual.insert(actual.end(), out.data(), out.data() + writer.write(texts, finish, out.data()));
+    std::vector<std::int64_t> counts(texts.size());
+    counter.count(texts, finish, counts.data());
+    for (std::size_t index = 0; index < counts.size(); ++index)
+      sizes[first + index] += counts[index];
+  }
+  for (std::size_t index = 0; index < documents.size(); ++index) {
+    const Bytes& document = documents[index];
+    const atoms::Ids ids = atoms::IdStream::encode(settings, {document.data(), document.size()});
+    if (Ids(ids.values.data(), ids.values.data() + ids.count) != expected[index]) return "encode";
+    if (ids.capacity > ids.count * 9 / 8 + 64) return "the memory kept";
+    if (sizes[index] != expected[index].size()) return "count";
+    whole.insert(whole.end(), expected[index].begin(), expected[index].end());
+  }
+  for (int code = 1; code <= 6; ++code) {
+    if (writer.markers()[code - 1] != std::count(whole.begin(), whole.end(), 258 + code)) {
+      return "markers";
+    }
+  }
+  return actual == whole ? "" : "write";
+}
+
+bool ids_agree(const atoms::Settings& settings, int seed, std::mt19937_64& random) {
+  std::vector<Bytes> documents;
+  std::vector<Ids> expected;
+  // Some seeds have a document that takes several stages. Newlines are the worst case for room.
+  for (int index = 0; index < 30; ++index) {
+    const std::size_t size =
+        index == 15 && seed % 7 == 0 ? 140000 : random() % (1 << random() % 11);
+    documents.push_back(random() % 8 ? awkward_text(random, size) : Bytes(size, '\n'));
+    expected.push_back(oracle_ids(settings, documents.back()));
+  }
+  for (simd::Isa isa : simd::available_isas()) {
+    simd::set_isa(simd::isa_name(isa));
+    const std::string wrong = id_difference(settings, documents, expected, random);
+    if (!wrong.empty()) {
+      std::printf("ids: seed %d on %s differs in %s\n", seed, simd::isa_name(isa).c_str(),
+                  wrong.c_str());
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 // Takes the number of seeds to try.
@@ -245,6 +329,7 @@ int main(int argc, char** argv) {
         }
       }
     }
+    if (!ids_agree(settings, seed, random)) return 1;
     checked += expected.size();
   }
   for (simd::Isa isa : simd::available_isas()) {
