@@ -32,7 +32,7 @@ def strings(name: str, size: int) -> list[str]:
     ],
 )
 def test_encode_array(benchmark, name, size, speedup, role):
-    """Both are given a str, so both pay for its conversion to UTF-8."""
+    """Both are given a str. tiktoken converts each to UTF-8 once, and ours on every call."""
     inputs, tokenizer = strings(name, size), AtomTokenizer()
     head = inputs[0][:5000]
     assert tokenizer.encode_array(head).tolist() == reference.AtomTokenizer().encode(head)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from atom_fast import _native
 from atom_fast.atoms import _inputs
-from atom_fast.atoms._inputs import ByteValues, byte_view, text_view
+from atom_fast.atoms._inputs import ByteValues, byte_view
 from atom_fast.atoms._payload import payload_of
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class AtomTokenizer:
 
     def encode_array(self, data: str | ByteValues, add_specials: bool = True) -> NDArray[np.int16]:
         """The ids of a str or of bytes as an int16 array, which is much faster than a list."""
-        return _ids(text_view(data, "data"), self, add_specials)
+        return _ids(data if isinstance(data, str) else byte_view(data, "data"), self, add_specials)
 
     def encode_with_features(
         self, text: str, add_specials: bool = True
@@ -140,9 +140,9 @@ def _utf8(text: object) -> bytes:
 
 
 def _ids(
-    raw: bytes | memoryview, settings: "AtomTokenizer | Atomizer", add_specials: bool
+    data: str | bytes | memoryview, settings: "AtomTokenizer | Atomizer", add_specials: bool
 ) -> NDArray[np.int16]:
-    ids = _native.encode_ids(raw, settings.max_span_bytes, settings.pack_mode == "eager")
+    ids = _native.encode_ids(data, settings.max_span_bytes, settings.pack_mode == "eager")
     return ids if add_specials else ids[1:-1]
 
 

@@ -1,6 +1,7 @@
 #include "atoms/ids.h"
 
 #include "atoms/kernels.h"
+#include "atoms/utf8.h"
 
 namespace atom_fast::atoms {
 namespace {
@@ -27,28 +28,48 @@ void IdStream::Output::put(Id id) {
 
 // The size is guessed from the text so far. Taking room() and shrinking it would be simpler, but
 // malloc then maps new pages for every call, and their faults cost more than the work.
-Ids IdStream::encode(const Settings& settings, Text text) {
+template <typename Read>
+Ids IdStream::encode_pieces(const Settings& settings, std::size_t length, const Read& read) {
   IdStream stream(settings);
   Ids ids;
   std::size_t at = 0;
   do {
-    const std::size_t size = std::min(text.size - at, kStageBytes);
-    stream.stage(text.bytes + at, size);
-    const bool has_more = (at += size) < text.size;
+    const std::size_t size = std::min(length - at, kStageBytes);
+    const Text piece = read(at, size);
+    stream.stage(piece.bytes, piece.size);
+    const bool has_more = (at += size) < length;
     if (!has_more) stream.stage_document_end();
     stream.cut();
     const std::size_t needed = ids.count + 1 + stream.staged_ + stream.cuts_.count + kIdSlack;
     if (needed > ids.capacity) {
       // The margin also bounds the number of moves, as no text has over two ids a byte.
-      ids.move_to(has_more ? 1.04 * needed / at * text.size : needed);
+      ids.move_to(has_more ? 1.04 * needed / at * length : needed);
     }
     Output output{ids.values.data() + ids.count, nullptr};
     stream.drain(has_more, output);
     ids.count = output.ids - ids.values.data();
-  } while (at < text.size);
+  } while (at < length);
   if (ids.capacity > ids.count + ids.count / 8 + 2 * kIdSlack) ids.move_to(ids.count);
   return ids;
 }
+
+Ids IdStream::encode(const Settings& settings, Text text) {
+  return encode_pieces(settings, text.size, [&](std::size_t at, std::size_t size) {
+    return Text{text.bytes + at, size};
+  });
+}
+
+template <typename Point>
+Ids IdStream::encode_points(const Settings& settings, const Point* points, std::size_t count) {
+  const Column<std::uint8_t> buffer(std::min(count, kStageBytes) * kLongestUtf8<Point>);
+  return encode_pieces(settings, count, [&](std::size_t at, std::size_t size) {
+    return to_utf8(points + at, size, buffer.data());
+  });
+}
+
+template Ids IdStream::encode_points(const Settings&, const std::uint8_t*, std::size_t);
+template Ids IdStream::encode_points(const Settings&, const std::uint16_t*, std::size_t);
+template Ids IdStream::encode_points(const Settings&, const std::uint32_t*, std::size_t);
 
 std::size_t IdStream::write(const std::vector<Text>& texts, bool finish, Id* out) {
   Output output{out, nullptr};

@@ -36,6 +36,10 @@ class IdStream {
   // One whole document, in memory that is at most about an eighth larger than its ids.
   static Ids encode(const Settings& settings, Text text);
 
+  // The same for the UTF-8 of code points, each 1, 2 or 4 bytes wide. May throw SurrogateError.
+  template <typename Point>
+  static Ids encode_points(const Settings& settings, const Point* points, std::size_t count);
+
   // The first text continues the open document, if there is one. Without `finish` the last text's
   // document stays open. `out` needs room(). Returns the number of ids.
   std::size_t write(const std::vector<Text>& texts, bool finish, Id* out);
@@ -60,6 +64,10 @@ class IdStream {
 
     void put(Id id);
   };
+
+  // read(at, size) gives the bytes for that stretch of the document's `length` units.
+  template <typename Read>
+  static Ids encode_pieces(const Settings& settings, std::size_t length, const Read& read);
 
   void feed(const std::vector<Text>& texts, bool finish, Output& output);
   void stage(const std::uint8_t* bytes, std::size_t size);

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "atoms/ids.h"
+#include "atoms/utf8.h"
 #include "bindings/atoms.h"
 #include "bindings/borrowed.h"
 #include "bindings/gil.h"
@@ -66,15 +67,41 @@ Settings settings_of(std::int64_t max_span, bool eager) {
   return settings;
 }
 
-Array<Id> encode_ids(py::handle data, std::int64_t max_span, bool eager) {
+Ids encode_buffer(const Settings& settings, py::handle data) {
   const Borrowed input(data);
-  const Settings settings = settings_of(max_span, eager);
-  auto ids = std::make_unique<Ids>();
-  {
+  std::optional<WithoutGil> unlocked;
+  if (input.size() >= kLongInput) unlocked.emplace();
+  return IdStream::encode(settings, input.text());
+}
+
+// Reads the characters where they lie. str.encode() would take longer than all the rest, and
+// PyUnicode_AsUTF8 would also leave its copy attached to the caller's string.
+Ids encode_str(const Settings& settings, py::handle text) {
+  const Py_ssize_t length = PyUnicode_GetLength(text.ptr());
+  if (length < 0) throw py::error_already_set();
+  const std::size_t count = length;
+  const void* data = PyUnicode_DATA(text.ptr());
+  const int width = PyUnicode_KIND(text.ptr());
+  const bool is_ascii = PyUnicode_IS_ASCII(text.ptr());
+  try {
     std::optional<WithoutGil> unlocked;
-    if (input.size() >= kLongInput) unlocked.emplace();
-    *ids = IdStream::encode(settings, input.text());
+    if (count >= kLongInput) unlocked.emplace();
+    if (is_ascii) return IdStream::encode(settings, {static_cast<const Py_UCS1*>(data), count});
+    const auto encode = [&](auto* points) {
+      return IdStream::encode_points(settings, points, count);
+    };
+    if (width == 1) return encode(static_cast<const Py_UCS1*>(data));
+    if (width == 2) return encode(static_cast<const Py_UCS2*>(data));
+    return encode(static_cast<const Py_UCS4*>(data));
+  } catch (const SurrogateError&) {
+    Py_XDECREF(PyUnicode_AsUTF8String(text.ptr()));  // Fails with Python's own error.
+    throw py::error_already_set();
   }
+}
+
+Array<Id> encode_ids(py::handle data, std::int64_t max_span, bool eager) {
+  const auto encode = PyUnicode_Check(data.ptr()) ? encode_str : encode_buffer;
+  auto ids = std::make_unique<Ids>(encode(settings_of(max_span, eager), data));
   const py::capsule owner(ids.get(), [](void* owned) { delete static_cast<Ids*>(owned); });
   const Ids* owned = ids.release();
   return Array<Id>(owned->count, owned->values.data(), owner);

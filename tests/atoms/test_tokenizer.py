@@ -120,6 +120,23 @@ def test_encode_array_takes_str_and_anything_bytes_like():
         assert ids.flags.writeable
 
 
+@pytest.mark.parametrize("last", [0x7F, 0xFF, 0xFFFF, 0x10FFFF], ids=hex)
+def test_a_str_of_any_width_is_read_as_its_utf8(last):
+    every = "".join(chr(point) for point in range(last + 1) if not 0xD800 <= point <= 0xDFFF)
+    sparse = "".join("a" * gap + chr(last) for gap in range(400))
+    tokenizer = AtomTokenizer()
+    for text in (every, sparse, chr(last), chr(last) * 70_000, np.str_(sparse)):
+        expected = tokenizer.encode_array(text.encode())
+        np.testing.assert_array_equal(tokenizer.encode_array(text), expected, strict=True)
+
+
+@pytest.mark.parametrize("tail", ["\ud800", "\udfff" + "a" * 99, "\ud83d\udea2🚢"], ids=ascii)
+def test_a_surrogate_is_reported_where_it_lies(tail):
+    with pytest.raises(UnicodeEncodeError) as caught:
+        AtomTokenizer().encode_array("a" * 70_000 + tail)
+    assert caught.value.start == 70_000
+
+
 IDS = [257, *"né".encode(), 259, -100, 256, 0xFF, 265, 33, 258]
 
 

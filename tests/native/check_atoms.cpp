@@ -279,6 +279,17 @@ std::string id_difference(const atoms::Settings& settings, const std::vector<Byt
   return actual == whole ? "" : "write";
 }
 
+// The widest character of each width fills all of the buffer for its UTF-8.
+template <typename Point>
+bool points_agree(Point point, const std::string& utf8) {
+  const std::vector<Point> points(70001, point);
+  Bytes text;
+  while (text.size() < points.size() * utf8.size())
+    text.insert(text.end(), utf8.begin(), utf8.end());
+  const atoms::Ids ids = atoms::IdStream::encode_points({}, points.data(), points.size());
+  return Ids(ids.values.data(), ids.values.data() + ids.count) == oracle_ids({}, text);
+}
+
 bool ids_agree(const atoms::Settings& settings, int seed, std::mt19937_64& random) {
   std::vector<Bytes> documents;
   std::vector<Ids> expected;
@@ -308,6 +319,11 @@ int main(int argc, char** argv) {
   const int seeds = argc > 1 ? std::atoi(argv[1]) : 120;
   const std::size_t spans[] = {1, 2, 3, 4, 5, 8, 16, 31, 32, 33, 54, 55, 100, 2048, 2049};
   const double periods[] = {256, 10, 2.5, 1e9};
+  if (!points_agree<std::uint8_t>(0xE9, "é") || !points_agree<std::uint16_t>(0x6E21, "渡") ||
+      !points_agree<std::uint32_t>(0x1F6A2, "🚢") || !points_agree<std::uint32_t>('a', "a")) {
+    std::printf("ids: code points differ from their UTF-8\n");
+    return 1;
+  }
   std::size_t checked = 0;
   for (int seed = 0; seed < seeds; ++seed) {
     std::mt19937_64 random(seed);
