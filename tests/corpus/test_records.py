@@ -1,0 +1,160 @@
+"""JSON Lines, JSON arrays and Parquet."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.corpus.support import (
+    TEXTS,
+    assert_holds,
+    build,
+    json_lines,
+    numbered,
+    rebuild,
+    sizes,
+    write,
+    zstd_compress,
+)
+
+LINES = json_lines(TEXTS)
+ARRAY = json.dumps([{"text": text} for text in TEXTS], indent=2, ensure_ascii=False) + "\n"
+SAVED = {
+    "clean": str.encode,
+    "marked": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\r\n")).encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+CHAT = [{"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Yes.\nHello."}]
+CHAT_TEXT = "user: Hi?\nassistant: Yes.\nHello."
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", LINES), ("A.NDJSON", LINES), ("a.json", ARRAY), ("lines.JSON", LINES)],
+    ids=["jsonl", "ndjson", "array", "lines as json"],
+)
+def test_files_as_people_save_them(name, content, saved):
+    build(write(name, SAVED[saved](content)))
+    assert_holds(TEXTS)
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", zstd_compress)])
+def test_every_format_may_be_compressed(suffix, compress):
+    pq.write_table(pa.table({"text": TEXTS}), "plain")
+    write(f"in/a.jsonl.{suffix}", compress(LINES.encode("utf-16")))
+    write(f"in/b.json.{suffix}", compress(ARRAY.encode()))
+    write(f"in/c.parquet.{suffix}", compress(Path("plain").read_bytes()))
+    build("in")
+    assert_holds(TEXTS * 3)
+
+
+def test_a_json_file_of_one_object():
+    build(write("a.json", json.dumps({"id": [1, 2], "text": TEXTS[0]}, indent=2)))
+    assert_holds(TEXTS[:1])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_named_encoding(name):
+    build(write(name, json_lines(["été"]).encode("cp1252")), encoding="cp1252")
+    assert_holds(["été"])
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ("a bare string", "a bare string"),
+        ({"content": "x"}, "x"),
+        ({"text": "same", "content": "same"}, "same"),
+        ({"text": None, "content": "x"}, "x"),
+        ({"meta": {"text": "inner"}, "text": "outer"}, "outer"),
+        ({"text": "\ufeff\r\n a\0b|c \r\n"}, "\ufeff\r\n a\0b|c \r\n"),
+        ({"text": "🎹", "score": float("nan"), "id": 10**30}, "🎹"),
+        ({"messages": CHAT}, CHAT_TEXT),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]}, "user: a"),
+    ],
+)
+def test_the_text_of_a_record(record, text):
+    write("in/a.jsonl", json.dumps(record))
+    write("in/b.json", json.dumps([record]))
+    build("in", separator="|")
+    assert_holds([text, text])
+
+
+def test_only_a_line_feed_ends_a_line():
+    text = "a\u2028b\u2029c\x85d"
+    build(write("a.jsonl", json_lines([text])))
+    assert_holds([text])
+
+
+@pytest.mark.parametrize(
+    ("field", "text"), [("body", "b"), ("content", "c"), ("messages", CHAT_TEXT)]
+)
+def test_field_chooses(field, text):
+    record = {"text": "t", "content": "c", "body": "b", "messages": CHAT}
+    write("in/a.jsonl", json.dumps(record))
+    pq.write_table(pa.Table.from_pylist([record]), "in/b.parquet")
+    build("in", field=field)
+    assert_holds([text, text])
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.string(), pa.large_string(), pa.dictionary(pa.int32(), pa.string())], ids=str
+)
+@pytest.mark.parametrize(("name", "column"), [("a.parquet", "text"), ("A.PQ", "content")])
+def test_parquet_rows_keep_their_order(name, column, kind):
+    texts = numbered(30)
+    pq.write_table(pa.table({"id": range(30), column: pa.array(texts, kind)}), name, 7)
+    with sizes(TASK_BYTES=300):
+        build(name)
+    assert_holds(texts)
+
+
+def test_parquet_chat():
+    pq.write_table(pa.table({"messages": [CHAT, CHAT[:1]]}), "a.parquet")
+    build("a.parquet")
+    assert_holds([CHAT_TEXT, "user: Hi?"])
+
+
+strings = st.text('ab "\\[]{},:\n\ré🎹', max_size=8)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | strings,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(strings, inner, max_size=2),
+    max_leaves=4,
+)
+records = st.lists(values | st.fixed_dictionaries({"meta": values, "text": strings}), max_size=6)
+
+
+@settings(max_examples=100)
+@given(
+    records,
+    st.sampled_from(["array", "indented", "lines"]),
+    st.booleans(),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from([1, 2, 3, 7, 4096]),
+    st.sampled_from([30, 100, 4096]),
+)
+def test_records_agree_with_json_loads(items, layout, escaped, encoding, block, task):
+    items = ["Z", *items]
+    if layout == "lines":
+        content = "\n".join(json.dumps(item, ensure_ascii=escaped) for item in items)
+    else:
+        content = json.dumps(items, ensure_ascii=escaped, indent={"indented": 1}.get(layout))
+    path = write("a.jsonl" if layout == "lines" else "a.json", content.encode(encoding))
+    with sizes(BLOCK_BYTES=block, TASK_BYTES=task):
+        manifest = rebuild(path, skip_bad=True)
+
+    found = [item.get("text") if isinstance(item, dict) else item for item in items]
+    texts = [text for text in found if isinstance(text, str)]
+    assert_holds([text for text in texts if text])
+    assert manifest.counts["empty"] == texts.count("")
+    assert manifest.counts["skipped"] == len(items) - len(texts)
+    assert set(manifest.skipped) <= {"no_text"}

@@ -1,0 +1,118 @@
+"""Which files are read, and in which order."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from atom_fast.corpus import CorpusError
+from tests.corpus.support import assert_holds, build, json_lines, refusal, snapshot, write
+
+
+def named(*names):
+    """Files that each hold their own name."""
+    return [write(name, name) for name in names]
+
+
+@pytest.mark.parametrize("kind", [str, Path, lambda name: [name], lambda name: (Path(name),)])
+def test_one_path_or_several(kind):
+    named("a.txt")
+    build(kind("a.txt"), Path("deep/er/out"))
+    assert_holds(["a.txt"], "deep/er/out")
+
+
+def test_sources_keep_their_order_and_files_go_by_name():
+    named("z.txt", "in/c.txt", "in/a.txt", "in/b/deep.txt", "more/2.md", "more/1.md")
+    manifest = build(["z.txt", "more/*.md", "in"])
+    assert_holds(["z.txt", "more/1.md", "more/2.md", "in/a.txt", "in/b/deep.txt", "in/c.txt"])
+    assert manifest.inputs["files"] == 6
+
+
+def test_a_double_star_reaches_every_depth():
+    named("in/a.txt", "in/b/c/d.txt", "in/b/other.md")
+    build("in/**/*.txt")
+    assert_holds(["in/a.txt", "in/b/c/d.txt"])
+
+
+def test_a_file_reached_twice_is_read_once():
+    named("in/a.txt", "in/b.txt")
+    Path("link.txt").symlink_to("in/a.txt")
+    manifest = build(["in/b.txt", "in", "link.txt"])
+    assert_holds(["in/b.txt", "in/a.txt"])
+    assert manifest.counts["repeated_files"] == 2
+
+
+def test_a_folder_that_links_to_itself_is_read_once():
+    named("in/a.txt")
+    Path("in/loop").symlink_to(".")
+    build("in", skip_bad=True)
+    assert_holds(["in/a.txt"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("a.txt", "a.text", "a.md", "a.markdown", "a.rst", "A.TXT", "a.Md", "v1.2.json.txt"),
+        *("mes livres/été à Nîmes.txt", "notes [draft].txt", "what?.txt"),
+    ],
+)
+def test_names_of_text_files(name):
+    named(name)
+    build(name)
+    assert_holds([name])
+
+
+def test_a_name_that_is_not_utf8():
+    write(os.fsdecode(b"in/caf\xe9.txt"), "kept")
+    write(os.fsdecode(b"in/caf\xe9.bin"), "skipped")
+    assert build("in", skip_bad=True).skipped == {"unknown_type": 1}
+    assert_holds(["kept"])
+
+
+def test_format_overrides_every_suffix():
+    write("in/a.txt", json_lines(["one"]))
+    write("in/b", json_lines(["two"]))
+    build("in", format="jsonl")
+    assert_holds(["one", "two"])
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("photo.jpg", Path.touch),
+        ("README", Path.touch),
+        (".DS_Store", Path.touch),
+        ("archive.gz", Path.touch),
+        ("pipe.txt", os.mkfifo),
+        ("dangling.txt", lambda path: path.symlink_to("nowhere")),
+    ],
+)
+def test_nothing_in_a_folder_is_dropped_silently(name, make):
+    named("in/a.txt")
+    make(Path("in", name))
+    assert name in refusal("in")
+    manifest = build("in", skip_bad=True)
+    assert (manifest.skipped, manifest.counts["skipped"]) == ({"unknown_type": 1}, 1)
+    assert name in manifest.skipped_examples[0]
+    assert_holds(["in/a.txt"])
+
+
+@pytest.mark.parametrize("skip_bad", [False, True])
+@pytest.mark.parametrize("source", ["absent.txt", "absent/*.txt"])
+def test_a_source_that_matches_nothing_stops_the_build(source, skip_bad):
+    named("a.txt")
+    with pytest.raises((CorpusError, OSError), match="absent"):
+        build(["a.txt", source], skip_bad=skip_bad)
+    assert snapshot() == {}
+
+
+def test_the_output_may_lie_inside_a_source():
+    named("in/a.txt")
+    first = build("in", "in/out")
+    assert build("in", "in/out") == first
+    assert_holds(["in/a.txt"], "in/out")
+
+
+def test_a_name_cannot_steer_the_terminal():
+    write("in/\x1b[2Jred.jsonl", "{")
+    assert "\x1b" not in refusal("in")
