@@ -11,7 +11,7 @@ from atom_fast.corpus._errors import printable
 if TYPE_CHECKING:
     from atom_fast.corpus import Manifest
 
-_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _LEFT_OUT = {
     "empty": "empty",
     "too_short": "too short",
@@ -22,7 +22,7 @@ _LEFT_OUT = {
 
 
 def _unescaped(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
-    return value and re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], value)
+    return value and re.sub(r"\\([nrt\\])", lambda escape: _ESCAPES[escape[1]], value)
 
 
 @click.command(context_settings={"show_default": True})

@@ -76,10 +76,12 @@ class Collector:
             file.truncate()
         self.tally = Tally()
 
-    def reject(self, problem: Broken, line: int | None) -> None:
+    def reject(self, problem: Broken, line: int | None, count: int = 1) -> None:
         unit = "row" if self.source.format == "parquet" else "line"
         line = None if line is None else line + problem.lines_in
-        self.tally.note(Problem(problem.cause, self.source.path, line, problem.message, unit))
+        self.tally.note(
+            Problem(problem.cause, self.source.path, line, problem.message, unit), count
+        )
         if not self._settings.skip_bad:
             raise Stop
 

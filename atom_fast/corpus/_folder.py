@@ -52,9 +52,16 @@ class Folder:
 def is_output(out: Path, path: str) -> bool:
     """Whether a build in `out` makes `path`, which then is not among its inputs."""
     parent, name = os.path.split(path)
-    if name in (MANIFEST_NAME, _UNFINISHED) or SHARD_NAME.match(name):
-        return out.exists() and out.samefile(parent)
-    return False
+    is_ours = name in (MANIFEST_NAME, _UNFINISHED) or SHARD_NAME.match(name)
+    if not (is_ours and out.exists() and out.samefile(parent)):
+        return False
+    if name == MANIFEST_NAME:
+        try:
+            Manifest.read(out)
+        except CorpusError:
+            message = f"{path} is an input, and the manifest would replace it: use another folder"
+            raise CorpusError(printable(message)) from None
+    return True
 
 
 @contextlib.contextmanager
@@ -128,7 +135,9 @@ def _change(saved: Job, job: Job) -> str | None:
     for name, value in job["settings"].items():
         if (before := saved["settings"].get(name)) != value:
             return f"the setting {name} was {before!r}, and is now {value!r}"
-    return None if saved["inputs"] == job["inputs"] else "the inputs have changed"
+    if saved["inputs"] != job["inputs"]:
+        return "the inputs have changed in their paths, sizes or times"
+    return None
 
 
 def _occupied(out: Path, what: str) -> CorpusError:

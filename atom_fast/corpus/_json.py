@@ -5,6 +5,7 @@ broken item, and replace lone surrogates silently. So only the commas are found 
 is then parsed as a line would be.
 """
 
+import contextlib
 import itertools
 import re
 
@@ -18,7 +19,7 @@ from atom_fast.corpus._records import Records, over_limit
 from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._streams import Blocks, Stream, count_lines
 
-_SPREAD_OBJECT = re.compile(rb"\{[ \t\r]*\n")
+_SPREAD_OBJECT = re.compile(rb"\{([^\n]*[,:\[{])?[ \t\r]*\n")  # Its first line goes on.
 _IS_STRUCTURE = bytes(byte in b'"[]{},' for byte in range(256))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -36,7 +37,7 @@ def read_json_document(stream: Stream, settings: Settings, collector: Collector)
         text = head + block
         head = text.lstrip()
         collector.tally.lines += count_lines(text[: len(text) - len(head)])
-        if head.startswith(b"[") or b"\n" in head or len(head) > 80:
+        if head.startswith(b"[") or b"\n" in head or len(head) > _sizes.BLOCK_BYTES + 4096:
             break
     if head.startswith(b"["):
         _read_array(itertools.chain([head[1:]], blocks), items)
@@ -54,8 +55,8 @@ class _Items:
         self._open: bytearray | None = bytearray()  # None once it is over the limit.
         self._line = 0  # Where the open record starts.
 
-    def take(self, parts: list[bytes], *, lines_between: int = 0) -> None:
-        """A record ends between each part and the next."""
+    def take(self, parts: list[bytes], *, between: bytes = b"") -> None:
+        """A record ends between each part and the next, where the file has `between`."""
         *ended, last = parts
         documents, tally = [], self._collector.tally
         for part in ended:
@@ -65,10 +66,19 @@ class _Items:
                 try:
                     documents.append(self._records.from_json(record))
                 except Broken as problem:
+                    if more := record.rstrip().count(b"\n"):
+                        problem.message += f" (lines {self._line} to {self._line + more})"
                     self._collector.reject(problem, self._line)
-            tally.lines += lines_between
+            elif record is not None and between == b",":
+                self._collector.reject(Broken("bad_json", "bad JSON: a stray comma"), self._line)
+            tally.lines += between == b"\n"
         self._extend(last)
         self._collector.add(documents)
+
+    def take_last_if_whole(self) -> None:
+        if self._open:
+            with contextlib.suppress(Broken):
+                self._collector.add([self._records.from_json(self._open)])
 
     def _extend(self, part: bytes) -> None:
         tally = self._collector.tally
@@ -87,7 +97,7 @@ class _Items:
 
 def _read_lines(blocks: Blocks, items: _Items) -> None:
     for block in blocks:
-        items.take(block.split(b"\n"), lines_between=1)
+        items.take(block.split(b"\n"), between=b"\n")
     items.take([b"", b""])
 
 
@@ -96,7 +106,7 @@ def _read_objects(blocks: Blocks, items: _Items) -> None:
     structure = _Structure(depth=0)
     for block in blocks:
         positions, _, depths = structure.scan(block)
-        edges = [0, *(positions[depths <= 0] + 1).tolist(), len(block)]
+        edges = [0, *(positions[depths == 0] + 1).tolist(), len(block)]
         items.take([block[start:end] for start, end in itertools.pairwise(edges)])
     items.take([b"", b""])
 
@@ -108,8 +118,8 @@ def _read_array(blocks: Blocks, items: _Items) -> None:
         positions, marks, depths = structure.scan(block)
         end = positions[depths == 0][:1].tolist()
         commas = positions[(marks == ord(",")) & (depths == 1) & (positions < min([*end, 2**62]))]
-        edges = [-1, *commas.tolist(), *end] if end else [-1, *commas.tolist(), len(block)]
-        items.take([block[start + 1 : stop] for start, stop in itertools.pairwise(edges)])
+        edges = itertools.pairwise([-1, *commas.tolist(), *(end or [len(block)])])
+        items.take([block[start + 1 : stop] for start, stop in edges], between=b",")
         if end:
             items.take([b"", b""])
             for rest in itertools.chain([block[end[0] :].removeprefix(b"]")], blocks):
@@ -118,6 +128,7 @@ def _read_array(blocks: Blocks, items: _Items) -> None:
                     raise Broken("bad_json", "bad JSON: the file goes on after its array", lines)
                 items.take([rest])
             return
+    items.take_last_if_whole()
     raise Broken("truncated", "bad JSON: the array is truncated, or a quote or bracket is unpaired")
 
 
@@ -143,5 +154,6 @@ class _Structure:
         outside = ~(in_string | is_quote)
         positions, marks = positions[outside], marks[outside]
         depths = self._depth + np.cumsum(_DEPTH_STEP[marks], dtype=np.int64)
+        depths -= np.minimum.accumulate(np.minimum(depths, 0))  # Past a stray closing bracket.
         self._depth = int(depths[-1]) if len(depths) else self._depth
         return positions, marks, depths

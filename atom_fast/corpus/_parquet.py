@@ -1,7 +1,6 @@
 """Reads the rows of a Parquet file, a few at a time."""
 
 import contextlib
-import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -15,7 +14,8 @@ from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._sources import Source
 from atom_fast.corpus._streams import Stream
 
-_MOST_ROWS_AT_ONCE = 256
+# Few, as the metadata cannot say how large rows are: a dictionary stores a repeated text once.
+_ROWS_AT_ONCE = 8
 
 
 def import_pyarrow() -> Any:
@@ -58,23 +58,29 @@ def read_parquet(
         with _readable(arrow):
             table = arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         metadata, records = table.metadata, Records(settings.field)
-        columns = [name for name in records.fields if name in table.schema_arrow.names]
-        groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-        rows = itertools.accumulate((group.num_rows for group in groups), initial=1)
-        for number, (start, row) in enumerate(
-            zip(_group_starts(metadata, size), rows, strict=False)
-        ):
+        end = 1
+        for group, start in enumerate(_group_starts(metadata, size)):
+            row, end = end, end + metadata.row_group(group).num_rows
             if start not in part:
                 continue
-            if not columns:
-                problem = no_text(records.fields, table.schema_arrow.names)
-                for skipped in range(groups[number].num_rows):
-                    collector.reject(problem, row + skipped)
-                continue
-            for batch in _batches(arrow, table, number, columns):
-                collector.add(list(_documents(batch, row, records, collector)))
-                row += len(batch)
-                advance(0 if stream.compression else size * len(batch) // metadata.num_rows)
+            documents, held = [], 0
+            try:
+                for value in _rows(arrow, table, group, records):
+                    try:
+                        documents.append(_document(value, records))
+                        held += len(documents[-1]) + 100
+                    except Broken as problem:
+                        collector.reject(problem, row)
+                    row += 1
+                    if held >= _sizes.BLOCK_BYTES:
+                        collector.add(documents)
+                        advance(
+                            0 if stream.compression else size * len(documents) // metadata.num_rows
+                        )
+                        documents, held = [], 0
+            except Broken as problem:
+                collector.reject(problem, row, count=max(1, end - row))
+            collector.add(documents)
 
 
 @contextlib.contextmanager
@@ -88,42 +94,31 @@ def _readable(arrow: Any) -> Iterator[None]:
         raise Broken("damaged", f"the Parquet file is damaged or truncated: {reason}") from None
 
 
-def _batches(arrow: Any, table: Any, group: int, columns: list[str]) -> Iterator[Any]:
-    """Starts with one row, and takes more at once while they are small.
-
-    The metadata cannot say how large rows are: a dictionary stores a repeated text once.
-    """
+def _rows(arrow: Any, table: Any, group: int, records: Records) -> Iterator[Any]:
+    """Each as a dict, or still as a batch of one if it is large or cannot be converted."""
+    columns = [name for name in records.fields if name in table.schema_arrow.names]
+    if not columns and table.metadata.row_group(group).num_rows:
+        raise no_text(records.fields, table.schema_arrow.names)
     with _readable(arrow):
-        rows = 1
-        for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-            yield batch
-            fitting = _sizes.BLOCK_BYTES * len(batch) // max(batch.nbytes, 1)
-            rows = max(1, min(2 * rows, fitting, _MOST_ROWS_AT_ONCE))
-            table.reader.set_batch_size(rows)
+        for batch in table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
+            rows = None
+            if batch.get_total_buffer_size() <= _sizes.BLOCK_BYTES:
+                with contextlib.suppress(ValueError, OverflowError):
+                    rows = batch.to_pylist()
+            yield from rows or (batch.slice(row, 1) for row in range(len(batch)))
 
 
-def _documents(
-    batch: Any, first_row: int, records: Records, collector: Collector
-) -> Iterator[bytes]:
+def _document(row: Any, records: Records) -> bytes:
     try:
-        rows = batch.to_pylist()
+        if not isinstance(row, dict):
+            if row.nbytes > _sizes.MAX_RECORD_BYTES + 1024:  # With room for Arrow's offsets.
+                raise over_limit()
+            row = row.to_pylist()[0]
+        row = {name: each.decode() if type(each) is bytes else each for name, each in row.items()}
     except UnicodeDecodeError:
-        rows = None
-    for number in range(len(batch)):
-        try:
-            yield _document(rows[number] if rows else None, batch, number, records)
-        except Broken as problem:
-            collector.reject(problem, first_row + number)
-
-
-def _document(row: dict[str, Any] | None, batch: Any, number: int, records: Records) -> bytes:
-    try:
-        row = row or batch.slice(number, 1).to_pylist()[0]
-        row = {
-            name: value.decode() if type(value) is bytes else value for name, value in row.items()
-        }
-    except UnicodeDecodeError as error:
-        raise Broken("bad_encoding", "the text is not UTF-8") from error
+        raise Broken("bad_encoding", "the text is not UTF-8") from None
+    except (ValueError, OverflowError) as error:
+        raise Broken("no_text", f"no text in the row: {error}") from None
     document = records.from_value(row)
     if len(document) > _sizes.MAX_RECORD_BYTES:
         raise over_limit()

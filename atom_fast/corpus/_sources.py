@@ -96,7 +96,9 @@ def _matches(name: str) -> list[str]:
     found = glob.glob(os.path.expanduser(name), recursive=True)
     if not found:
         raise CorpusError(f"no file or folder matches {name!r}")
-    return sorted(map(os.path.abspath, found), key=_order)
+    paths = set(map(os.path.abspath, found))
+    # A folder's files come with it.
+    return sorted((path for path in paths if os.path.dirname(path) not in paths), key=_order)
 
 
 def _order(path: str) -> tuple[list[str], str]:

@@ -96,7 +96,10 @@ class Stream:
                 yield block.getvalue()
             raise Broken("truncated", f"the {kind} archive is truncated") from None
         except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            raise Broken("damaged", f"the {kind} archive cannot be read: {error}") from None
+            message = f"the {kind} archive cannot be read: {error}"
+            if "too much memory" in message:
+                message += " (its window is over 128 MiB: compress it again without --long)"
+            raise Broken("damaged", message) from None
         if block.tell():
             yield block.getvalue()
 

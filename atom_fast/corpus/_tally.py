@@ -28,8 +28,8 @@ class Tally:
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
     examples: list[Problem] = dataclasses.field(default_factory=list)
 
-    def note(self, problem: Problem) -> None:
-        self.skipped[problem.cause] = self.skipped.get(problem.cause, 0) + 1
+    def note(self, problem: Problem, count: int = 1) -> None:
+        self.skipped[problem.cause] = self.skipped.get(problem.cause, 0) + count
         if len(self.examples) < _sizes.MAX_EXAMPLES:
             self.examples.append(problem)
 

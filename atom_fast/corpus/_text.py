@@ -21,8 +21,9 @@ def read_text(stream: Stream, settings: Settings, collector: Collector) -> None:
     if collector.in_place and not stream.is_plain:
         raise NeedsCopy
     if not settings.keep_bytes:
-        # The extra line end is trimmed, or completes a separator on the file's last line.
-        blocks = itertools.chain(_without_crlf(blocks, collector.in_place), [b"\n"])
+        blocks = _without_crlf(blocks, collector.in_place)
+        if settings.separator_bytes.endswith(b"\n"):  # It may be the file's last line.
+            blocks = _ending_in_newline(blocks)
     documents = _Documents(stream, settings, collector)
     separator, held = settings.separator_bytes, b""
     for block in blocks:
@@ -51,6 +52,14 @@ def _without_crlf(blocks: Blocks, in_place: bool) -> Blocks:
             block, held = (block[:-1], b"\r") if block.endswith(b"\r") else (block, b"")
         yield block
     yield held
+
+
+def _ending_in_newline(blocks: Blocks) -> Blocks:
+    last = b""
+    for last in filter(None, blocks):
+        yield last
+    if not last.endswith(b"\n"):
+        yield b"\n"
 
 
 def _first_fault(text: bytes, *, final: bool) -> tuple[int | None, int]:
@@ -113,8 +122,6 @@ class _Documents:
 
     def finish(self) -> None:
         self._end_document(counts_if_empty=not self._follows_separator)
-        if self._cleans:
-            self._collector.tally.lines -= 1  # The one that `read_text` adds.
 
     def add(self, documents: list[bytes]) -> None:
         """As `extend` and `separate` for each, with no Python step for each if all is well."""

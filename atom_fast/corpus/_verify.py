@@ -15,7 +15,7 @@ from atom_fast.corpus._manifest import BOUNDARY_LABELS, MANIFEST_NAME, SHARD_NAM
 _PAD, _BOS, _EOS = 256, 257, 258
 _MARKERS = range(259, 259 + len(BOUNDARY_LABELS))
 # Small enough for the passes over a block to stay in the cache.
-_BLOCK_IDS = 1 << 17
+_BLOCK_IDS = 1 << 14
 
 
 def faults(folder: Path, advance: Callable[[int], object]) -> Iterator[str]:

@@ -55,9 +55,9 @@ def write_archive(name, head, piece, count, tail):
 
 def test_one_document_of_twice_the_limit():
     with open("a.txt", "wb") as file:
-        file.writelines([MEGABYTE] * 240)
-    assert build_within_limit("a.txt", workers=2, limit=120).counts["text_bytes"] == 240 * MB
-    run_within_limit("verify", "out", limit=120)
+        file.writelines([MEGABYTE] * 200)
+    assert build_within_limit("a.txt", workers=2, limit=100).counts["text_bytes"] == 200 * MB
+    run_within_limit("verify", "out", limit=100)
 
 
 def test_a_json_array_on_one_line():
@@ -90,3 +90,9 @@ def test_a_parquet_row_group_that_is_small_only_on_disk():
     column = pa.DictionaryArray.from_arrays([0] * 150, [MEGABYTE.decode()])
     pq.write_table(pa.table({"text": column}), "a.parquet", store_schema=False)
     assert build_within_limit("a.parquet", "--dedupe", limit=250).counts["duplicates"] == 149
+
+
+def test_parquet_rows_that_a_dictionary_makes_look_small():
+    texts = pa.DictionaryArray.from_arrays([0] * 600 + [1] * 300, ["short", MEGABYTE.decode()])
+    pq.write_table(pa.table({"text": texts}), "a.parquet", store_schema=False)
+    assert build_within_limit("a.parquet", "--dedupe", limit=250).counts["duplicates"] == 898

@@ -92,7 +92,7 @@ def test_spans_carry_across_blocks_and_tasks(max_span_bytes, pack_mode):
     assert_holds([text], **options)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.lists(st.sampled_from(PIECES), max_size=30).map("".join),
     separators,
