@@ -6,6 +6,7 @@ is then parsed as a line would be.
 """
 
 import contextlib
+import io
 import itertools
 import re
 
@@ -55,25 +56,39 @@ class _Items:
         self._open: bytearray | None = bytearray()  # None once it is over the limit.
         self._line = 0  # Where the open record starts.
 
-    def take(self, parts: list[bytes], *, between: bytes = b"") -> None:
-        """A record ends between each part and the next, where the file has `between`."""
+    def take(self, parts: list[bytes], *, after_commas: bool = False) -> None:
+        """A record ends between each part and the next."""
         *ended, last = parts
-        documents, tally = [], self._collector.tally
+        documents: list[bytes] = []
         for part in ended:
             self._extend(part)
             record, self._open = self._open, bytearray()
             if record:
-                try:
-                    documents.append(self._records.from_json(record))
-                except Broken as problem:
-                    if more := record.rstrip().count(b"\n"):
-                        problem.message += f" (lines {self._line} to {self._line + more})"
-                    self._collector.reject(problem, self._line)
-            elif record is not None and between == b",":
+                self._parse(record, self._line, documents)
+            elif record is not None and after_commas:
                 self._collector.reject(Broken("bad_json", "bad JSON: a stray comma"), self._line)
-            tally.lines += between == b"\n"
         self._extend(last)
         self._collector.add(documents)
+
+    def take_lines(self, lines: list[bytes]) -> None:
+        """Whole records, while none is open."""
+        documents: list[bytes] = []
+        for number, line in enumerate(lines, self._collector.tally.lines + 1):
+            if len(line.lstrip()) - 1 > _sizes.MAX_RECORD_BYTES:
+                self._collector.reject(over_limit(), number)
+            elif not line.isspace():
+                self._parse(line, number, documents)
+        self._collector.tally.lines += len(lines)
+        self._collector.add(documents)
+
+    def _parse(self, record: bytes | bytearray, line: int, documents: list[bytes]) -> None:
+        try:
+            documents.append(self._records.from_json(record))
+        except Broken as problem:
+            if more := record.rstrip().count(b"\n"):
+                problem.message += f" (lines {line} to {line + more})"
+            problem.lines_in = min(problem.lines_in, more)
+            self._collector.reject(problem, line)
 
     def take_last_if_whole(self) -> None:
         if self._open:
@@ -90,14 +105,19 @@ class _Items:
         tally.lines += line_ends
         if self._open is not None:
             self._open += part
-            if len(self._open) > _sizes.MAX_RECORD_BYTES:
+            if len(self._open) - self._open.endswith(b"\n") > _sizes.MAX_RECORD_BYTES:
                 self._open = None
                 self._collector.reject(over_limit(), self._line)
 
 
 def _read_lines(blocks: Blocks, items: _Items) -> None:
     for block in blocks:
-        items.take(block.split(b"\n"), between=b"\n")
+        start = block.find(b"\n") + 1
+        end = block.rfind(b"\n") + 1
+        if start:
+            items.take([block[:start], b""])
+            items.take_lines(io.BytesIO(block[start:end]).readlines())  # Faster than split.
+        items.take([block[end:]])
     items.take([b"", b""])
 
 
@@ -119,7 +139,7 @@ def _read_array(blocks: Blocks, items: _Items) -> None:
         end = positions[depths == 0][:1].tolist()
         commas = positions[(marks == ord(",")) & (depths == 1) & (positions < min([*end, 2**62]))]
         edges = itertools.pairwise([-1, *commas.tolist(), *(end or [len(block)])])
-        items.take([block[start + 1 : stop] for start, stop in edges], between=b",")
+        items.take([block[start + 1 : stop] for start, stop in edges], after_commas=True)
         if end:
             items.take([b"", b""])
             for rest in itertools.chain([block[end[0] :].removeprefix(b"]")], blocks):

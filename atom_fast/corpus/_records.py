@@ -51,7 +51,7 @@ class Records:
         shape: Any = msgspec.defstruct("Record", members, rename=names)
         self._decode = msgspec.json.Decoder(shape | str).decode
 
-    def from_json(self, record: bytearray) -> bytes:
+    def from_json(self, record: bytes | bytearray) -> bytes:
         if not record.isascii():
             try:
                 record.decode()
@@ -101,7 +101,7 @@ class Records:
             raise Broken("ambiguous_text", f"{names} each hold a text: choose one with --field")
         return max(texts.values())
 
-    def _parse_slowly(self, record: bytearray) -> Any:
+    def _parse_slowly(self, record: bytes | bytearray) -> Any:
         """Python's parser says where JSON is broken, and takes the NaN that Python writes."""
         try:
             # Files that were joined keep their marks.
