@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         Spans,
     )
     from atom_fast.corpus import CorpusDataset, CorpusError, Manifest, build_corpus
+    from atom_fast.grammar import Grammar, GrammarError, GrammarSampler, Vocabulary
     from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
 
 # Names load on first use, so that code which needs no tensors does not wait for torch.
@@ -39,6 +40,10 @@ _HOMES = {
     "SamplingError": "sampling",
     "SamplingParams": "sampling",
     "sample": "sampling",
+    "Grammar": "grammar",
+    "GrammarError": "grammar",
+    "GrammarSampler": "grammar",
+    "Vocabulary": "grammar",
 }
 
 __all__ = [
@@ -49,11 +54,15 @@ __all__ = [
     "Atomizer",
     "CorpusDataset",
     "CorpusError",
+    "Grammar",
+    "GrammarError",
+    "GrammarSampler",
     "Manifest",
     "Sampler",
     "SamplingError",
     "SamplingParams",
     "Spans",
+    "Vocabulary",
     "build_corpus",
     "sample",
 ]

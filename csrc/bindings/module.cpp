@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "bindings/atoms.h"
+#include "bindings/grammar.h"
 #include "bindings/sampling.h"
 #include "simd/isa.h"
 
@@ -30,4 +31,5 @@ PYBIND11_MODULE(_native, module) {
   bind_isa(module);
   bind_sampling(module);
   bind_atoms(module);
+  bind_grammar(module);
 }

@@ -1,0 +1,145 @@
+"""One output's place in a grammar. An engine follows the text, and the rest is done here."""
+
+import operator
+from typing import Any, Protocol, SupportsIndex
+
+import torch
+
+from atom_fast._gbnf import GrammarError
+from atom_fast.grammar._vocabulary import Vocabulary
+
+
+class Engine(Protocol):
+    """Knows only tokens that are text."""
+
+    def fill(self, address: int, /) -> bool:
+        """Writes the mask's words, EOS included. Returns whether any bit is set."""
+
+    def accept(self, token: int, /) -> bool:
+        """A refusal changes nothing."""
+
+    def rollback(self, count: int, /) -> None: ...
+
+    def fork(self) -> "Engine": ...
+
+    def is_sentence(self) -> bool: ...
+
+    def next_bytes(self) -> bytes:
+        """Those that may come next, as far as the engine can tell."""
+
+
+class Matcher:
+    """Follows one output, a token at a time. `Grammar.matcher` makes one."""
+
+    __module__ = "atom_fast.grammar"
+
+    def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
+        self._engine, self._vocabulary = engine, vocabulary
+        self._texts, self._eos_ids = vocabulary.tokens, vocabulary.eos_ids
+        self._shape = ((len(self._texts) + 31) // 32,)
+        self._tokens: list[int] = []
+        self._is_finished = False
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether EOS is allowed."""
+        return self._engine.is_sentence()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether EOS was accepted. Only EOS may follow it."""
+        return self._is_finished
+
+    def bitmask(self, out: torch.Tensor | None = None) -> torch.Tensor:
+        """int32 `[words]`: token t may come next if bit t % 32 of word t // 32 is set.
+
+        `out` may be on any device. Words of it past the vocabulary's are cleared.
+        """
+        if out is None:
+            out = torch.empty(self._shape, dtype=torch.int32, device="cpu")
+        elif not (
+            type(out) is torch.Tensor
+            and out.shape == self._shape
+            and out.dtype is torch.int32
+            and out.is_cpu
+            and out.is_contiguous()
+        ):
+            return self._copied_to(out)
+        if self._is_finished:
+            _allow(self._eos_ids, out.zero_())
+        elif not self._engine.fill(out.data_ptr()):
+            raise GrammarError(f"the vocabulary cannot spell what comes next: {self._expected()}")
+        elif self._vocabulary._markers and self._ends_a_character():
+            _allow(self._vocabulary._markers, out)
+        return out
+
+    def accept(self, token: SupportsIndex) -> None:
+        """Raises `GrammarError`, and stays as it was, if the mask does not allow `token`."""
+        token = operator.index(token)
+        if not 0 <= token < len(self._texts):
+            raise GrammarError(f"token {token} is outside the vocabulary of {len(self._texts):,}")
+        if self._texts[token] is not None:
+            is_allowed = not self._is_finished and self._engine.accept(token)
+        elif token in self._eos_ids:
+            is_allowed = self._is_finished = self._engine.is_sentence()
+        else:
+            is_allowed = token in self._vocabulary._markers and self._ends_a_character()
+        if not is_allowed:
+            text = self._texts[token]
+            meaning = "EOS" if token in self._eos_ids else "no text" if text is None else repr(text)
+            raise GrammarError(f"token {token} ({meaning:.80}) is not allowed: {self._expected()}")
+        self._tokens.append(token)
+
+    def rollback(self, count: SupportsIndex) -> None:
+        """Takes back the last `count` tokens."""
+        count = operator.index(count)
+        if not 0 <= count <= len(self._tokens):
+            raise ValueError(f"cannot roll back {count} tokens: {len(self._tokens)} were accepted")
+        kept = len(self._tokens) - count
+        self._engine.rollback(sum(self._texts[token] is not None for token in self._tokens[kept:]))
+        del self._tokens[kept:]
+        self._is_finished = kept > 0 and self._tokens[-1] in self._eos_ids
+
+    def fork(self) -> "Matcher":
+        """A copy that goes its own way."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _engine=self._engine.fork(), _tokens=self._tokens.copy())
+        return twin
+
+    __copy__ = fork
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Matcher":
+        return self.fork()
+
+    def _copied_to(self, out: torch.Tensor) -> torch.Tensor:
+        (words,) = self._shape
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+        if out.dtype != torch.int32 or out.ndim != 1 or len(out) < words:
+            found = f"{out.dtype} {list(out.shape)}"
+            raise ValueError(f"out must be int32 [{words}] or longer, not {found}")
+        out[:words] = self.bitmask()
+        out[words:] = 0
+        return out
+
+    def _ends_a_character(self) -> bool:
+        """For the id stream, where a token below 256 is that byte and the text is UTF-8 so far."""
+        for length, token in enumerate(reversed(self._tokens[-4:]), 1):
+            if not 0x80 <= token < 0xC0:
+                return token < 256 and length == 1 + sum(token >= x for x in (0xC0, 0xE0, 0xF0))
+        return False
+
+    def _expected(self) -> str:
+        if self._is_finished:
+            return "the output has ended, so only EOS may follow"
+        text = b"".join(self._texts[token] or b"" for token in self._tokens[-40:])[-40:]
+        place = f"after {text.decode(errors='replace')!r}" if text else "at the start"
+        following = self._engine.next_bytes()
+        options = [f"a byte of {following!r:.120}"] * bool(following) + ["EOS"] * self.can_stop
+        return f"{place} the grammar needs {' or '.join(options) or 'other text'}"
+
+
+def _allow(tokens: tuple[int, ...], mask: torch.Tensor) -> None:
+    words = mask.numpy().view("uint32")
+    for token in tokens:
+        words[token // 32] |= 1 << token % 32

@@ -1,0 +1,82 @@
+#include "grammar/sweep.h"
+
+#include "grammar/plain_text.h"
+
+namespace atom_fast::grammar {
+namespace {
+
+// Past this many places, proving that plain text is allowed may cost more than sweeping it.
+constexpr std::size_t kMostPlaces = 512;
+
+// A number of characters such that `row` allows every plain text of that many. It searches breadth
+// first by character, so a place seen before was seen with at least as many characters to go.
+int plain_characters_allowed(Row row, Automaton& automaton) {
+  const int enough = TokenTable::kPlainLengths.back();
+  std::vector<std::pair<Row, Spelling>> seen{{row, kBetween}}, current = seen, following;
+  for (int characters = 0; characters < enough && !current.empty(); ++characters) {
+    for (std::size_t index = 0; index < current.size(); ++index) {
+      const auto [from, spelling] = current[index];
+      // Refusals are known already, and most rows have one. So look before building anything.
+      for (int byte = ' '; byte < 256; ++byte) {
+        if (!automaton.allows(from, byte) && spell(spelling, byte) != kNotPlain) return characters;
+      }
+      std::pair<Row, Spelling> last{kDead, kNotPlain};
+      for (int byte = ' '; byte < 256; ++byte) {
+        const Spelling after = spell(spelling, byte);
+        if (after == kNotPlain) continue;
+        const std::pair place{automaton.next(from, byte), after};
+        if (place == last || std::count(seen.begin(), seen.end(), last = place)) continue;
+        if (seen.size() == kMostPlaces) return characters;
+        seen.push_back(place);
+        (after == kBetween ? following : current).push_back(place);
+      }
+    }
+    current.swap(following);
+    following.clear();
+  }
+  return enough;
+}
+
+// `path` has the row before each byte of the current token.
+void sweep(const Trie& trie, Automaton& automaton, Row* path, std::uint32_t* mask) {
+  const Trie::Node* const nodes = trie.nodes.data();
+  for (std::size_t index = 0, count = trie.nodes.size(); index < count;) {
+    const Trie::Node node = nodes[index];
+    const Row row = automaton.next(path[node.depth], node.byte);
+    if (row == kDead) {
+      index = node.end;
+      continue;
+    }
+    path[node.depth + 1] = row;
+    allow(mask, node.token);
+    ++index;
+  }
+}
+
+}  // namespace
+
+Mask mask_of(Row row, Automaton& automaton, const TokenTable& table) {
+  Mask mask(table.words() + 1);  // With room for the spare id.
+  std::vector<Row> path(table.longest + 1, row);
+  const int plain = plain_characters_allowed(row, automaton);
+  for (std::size_t index = 0; index < table.tries.size(); ++index) {
+    const Trie& trie = table.tries[index];
+    if (index < table.kPlainLengths.size() && table.kPlainLengths[index] <= plain) {
+      for (std::size_t word = 0; word < trie.mask.size(); ++word) mask[word] |= trie.mask[word];
+    } else {
+      sweep(trie, automaton, path.data(), mask.data());
+    }
+  }
+  mask.pop_back();
+  for (const auto& [token, twin] : table.twins) {
+    if (mask[twin / 32] >> twin % 32 & 1) allow(mask.data(), token);
+  }
+  for (std::uint32_t token : table.empty_tokens) allow(mask.data(), token);
+  if (automaton.is_sentence(row)) {
+    for (std::uint32_t token : table.eos_ids) allow(mask.data(), token);
+  }
+  return std::any_of(mask.begin(), mask.end(), [](std::uint32_t word) { return word; }) ? mask
+                                                                                        : Mask{};
+}
+
+}  // namespace atom_fast::grammar
