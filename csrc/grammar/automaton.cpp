@@ -6,7 +6,6 @@ namespace atom_fast::grammar {
 namespace {
 
 constexpr std::size_t kMostSteps = 100'000'000;
-constexpr std::size_t kMostNewBytes = std::size_t{256} << 20;
 constexpr std::size_t kStepsAnItem = 16;  // It is hashed, sorted and stored, not just looked at.
 
 constexpr std::int32_t kOutermost = 0;  // The frame of the start rule, for which nothing waits.
@@ -30,11 +29,6 @@ Automaton::Automaton(const Network& network)
   frames_.intern({});
 }
 
-void Automaton::start_budget() {
-  steps_ = 0;
-  bytes_before_ = bytes();
-}
-
 void Automaton::spend(std::size_t steps) {
   if ((steps_ += steps) > kMostSteps) {
     throw LimitError("the grammar is too ambiguous here: over the limit of 100 million steps");
@@ -52,8 +46,8 @@ bool Automaton::is_sentence(Row row) const {
 }
 
 Row Automaton::learn(Row row, std::uint8_t byte_class) {
-  if (bytes() - bytes_before_ > kMostNewBytes) {
-    throw LimitError("the grammar is too ambiguous here: over the limit of 256 MiB of new states");
+  if (is_full()) {
+    throw LimitError("the grammar is too ambiguous here: over the limit of 512 MiB of states");
   }
   items_.clear();
   for (std::uint64_t item : rows_[row]) {

@@ -38,8 +38,11 @@ class Automaton {
 
   bool is_sentence(Row row) const;
 
-  // Starts the count of work and memory that the limits apply to.
-  void start_budget();
+  // Starts the count of steps that the limit on work applies to.
+  void start_budget() { steps_ = 0; }
+
+  // If so, it learns nothing more.
+  bool is_full() const { return bytes() > std::size_t{512} << 20; }
 
   std::size_t bytes() const {
     return rows_.bytes() + contexts_.bytes() + frames_.bytes() + sizeof(Row) * table_.size();
@@ -69,7 +72,7 @@ class Automaton {
   Interner contexts_;
   Interner frames_;  // One word: context and rule.
   std::vector<Row> table_;
-  std::size_t steps_ = 0, bytes_before_ = 0;
+  std::size_t steps_ = 0;
 
   WordSet items_;
   std::vector<Waiter> waiters_;

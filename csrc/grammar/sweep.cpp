@@ -8,6 +8,26 @@ namespace {
 // Past this many places, proving that plain text is allowed may cost more than sweeping it.
 constexpr std::size_t kMostPlaces = 512;
 
+struct Step {
+  std::uint8_t byte;
+  Spelling after;
+};
+
+// The bytes with which plain text can go on.
+Run<Step> steps_from(Spelling spelling) {
+  static const ByState<Step> steps = [] {
+    std::vector<std::pair<State, Step>> all;
+    for (int before = kBetween; before < kNotPlain; ++before) {
+      for (int byte = 0; byte < 256; ++byte) {
+        const Spelling after = spell(Spelling(before), byte);
+        if (after != kNotPlain) all.push_back({before, {std::uint8_t(byte), after}});
+      }
+    }
+    return ByState<Step>(kNotPlain, all);
+  }();
+  return steps[spelling];
+}
+
 // A number of characters such that `row` allows every plain text of that many. It searches breadth
 // first by character, so a place seen before was seen with at least as many characters to go.
 int plain_characters_allowed(Row row, Automaton& automaton) {
@@ -16,16 +36,16 @@ int plain_characters_allowed(Row row, Automaton& automaton) {
   for (int characters = 0; characters < enough && !current.empty(); ++characters) {
     for (std::size_t index = 0; index < current.size(); ++index) {
       const auto [from, spelling] = current[index];
+      const Run<Step> steps = steps_from(spelling);
       // Refusals are known already, and most rows have one. So look before building anything.
-      for (int byte = ' '; byte < 256; ++byte) {
-        if (!automaton.allows(from, byte) && spell(spelling, byte) != kNotPlain) return characters;
+      for (const Step& step : steps) {
+        if (!automaton.allows(from, step.byte)) return characters;
       }
       std::pair<Row, Spelling> last{kDead, kNotPlain};
-      for (int byte = ' '; byte < 256; ++byte) {
-        const Spelling after = spell(spelling, byte);
-        if (after == kNotPlain) continue;
+      for (const auto [byte, after] : steps) {
         const std::pair place{automaton.next(from, byte), after};
-        if (place == last || std::count(seen.begin(), seen.end(), last = place)) continue;
+        if (place == last || std::find(seen.rbegin(), seen.rend(), last = place) != seen.rend())
+          continue;
         if (seen.size() == kMostPlaces) return characters;
         seen.push_back(place);
         (after == kBetween ? following : current).push_back(place);

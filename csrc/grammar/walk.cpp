@@ -39,7 +39,8 @@ Row Walk::after(Row row, std::size_t position, std::size_t token) {
 // Every call that needs the automaton begins here.
 Row Walk::current_row() {
   Shared& shared = *shared_;
-  if (shared.automaton.bytes() - shared.needed_bytes > shared.bytes_a_cache) {
+  const std::size_t spare_bytes = shared.automaton.bytes() - shared.needed_bytes;
+  if (spare_bytes > shared.bytes_a_cache || shared.automaton.is_full()) {
     shared.automaton = Automaton(*shared.network);
     shared.masks.clear();
     shared.needed_bytes = 0;
