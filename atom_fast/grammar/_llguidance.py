@@ -1,0 +1,206 @@
+"""JSON Schema and regular expressions: llguidance, as an engine for `Matcher`."""
+
+import copy
+import ctypes
+import json
+import re
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast._extras import import_extra
+from atom_fast._gbnf import GrammarError
+from atom_fast.grammar._vocabulary import Vocabulary
+
+# Room for a new line and deep indentation, but not for a model to pad for ever.
+_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
+# Otherwise, where the grammar fixes the text, only one way to split it into tokens is allowed.
+_LARK_OPTIONS = '%llguidance {"no_forcing": true}\n'
+_MAX_TOKEN_BYTES = 1024  # Its trie panics on a longer one.
+# Places in the Lark text that is made here, which the caller never saw.
+_LARK_PLACES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
+
+
+def json_schema_engine(
+    schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
+) -> "GuidedWalk":
+    if not isinstance(schema, str | bool | Mapping):
+        raise TypeError(f"schema must be a dict, a bool or JSON text, not {type(schema).__name__}")
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        parsed = {} if parsed is True else parsed
+        if isinstance(parsed, Mapping):
+            parsed = {**parsed, "x-guidance": {**_JSON_OPTIONS, **parsed.get("x-guidance", {})}}
+        text = json.dumps(parsed, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise GrammarError(f"the schema is not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise GrammarError(f"the schema must be an object or true, not {text:.60}")
+    return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
+
+
+def regex_engine(pattern: str, vocabulary: Vocabulary) -> "GuidedWalk":
+    if not isinstance(pattern, str):
+        raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
+    try:
+        grammar = _llguidance().LLMatcher.grammar_from_regex(pattern)
+    except ValueError as error:
+        raise GrammarError(f"the pattern cannot be used: {error}") from None
+    return GuidedWalk(json.loads(grammar)["grammars"][0]["lark_grammar"], vocabulary, "the pattern")
+
+
+def _llguidance() -> Any:
+    return import_extra("llguidance", "llguidance", "A grammar from a JSON Schema or a regex")
+
+
+class _Alphabet:
+    """llguidance's view of a vocabulary: our ids, then further texts, then an EOS of its own.
+
+    The further texts are the single bytes, and what tokens mean at the start of an output.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        # llguidance never allows an empty token, and reads the byte FF as the mark of a special.
+        self.tokens = [_usable(text) for text in vocabulary.tokens]
+        if max(map(len, self.tokens)) > _MAX_TOKEN_BYTES:
+            raise GrammarError(f"llguidance takes no token of over {_MAX_TOKEN_BYTES:,} bytes")
+        ids = {text: token for token, text in enumerate(self.tokens)}
+
+        def id_of(text: bytes) -> int:
+            if text not in ids:
+                ids[text] = len(self.tokens)
+                self.tokens.append(text)
+            return ids[text]
+
+        self.byte_ids = [id_of(bytes([byte])) for byte in range(255)]
+        self.first_ids = np.array([id_of(_usable(text)) for text in vocabulary._first_tokens])
+        self.eos_token_id = id_of(b"\xff<eos>")
+        self.texts = vocabulary._first_tokens, vocabulary.tokens
+        # These pairs are for the first token and for later ones.
+        self.usable = [_words([bool(_usable(text)) for text in each]) for each in self.texts]
+        self.empty = [_words([text == b"" for text in each]) for each in self.texts]
+        self.eos = _words(np.isin(np.arange(len(vocabulary)), vocabulary.eos_ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [self.byte_ids[byte] for byte in text]
+
+
+_KNOWN: "weakref.WeakKeyDictionary[Vocabulary, tuple[_Alphabet, Any]]" = weakref.WeakKeyDictionary()
+
+
+class _Compiled:
+    """Copies of `start` share its lexer, which grows with use and fails for good once full."""
+
+    def __init__(self, lark: str, tokenizer: Any) -> None:
+        self._lark, self._tokenizer = _LARK_OPTIONS + lark, tokenizer
+        self.renew()
+
+    def renew(self) -> None:
+        llguidance = _llguidance()
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        self.start = llguidance.LLMatcher(self._tokenizer, self._lark, log_level=0, limits=limits)
+
+
+class GuidedWalk:
+    def __init__(self, lark: str, vocabulary: Vocabulary, subject: str) -> None:
+        llguidance = _llguidance()
+        if vocabulary not in _KNOWN:
+            alphabet = _Alphabet(vocabulary)
+            try:
+                tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(alphabet))
+            except ValueError as error:
+                raise GrammarError(f"llguidance cannot use this vocabulary: {error}") from None
+            _KNOWN[vocabulary] = alphabet, tokenizer
+        self._alphabet, tokenizer = _KNOWN[vocabulary]
+        self._compiled = _Compiled(lark, tokenizer)
+        self._origin = self._compiled.start
+        self._matcher = self._origin.deep_copy()
+        self._matcher.compute_bitmask()  # Shows an empty language now.
+        if self._matcher.is_error():
+            raise GrammarError(f"{subject} cannot be used: {_error_of(self._matcher)}")
+        self._history: list[int | None] = []  # In the alphabet's ids, with None for no text.
+
+    def fill(self, address: int, /) -> bool:
+        alphabet, is_later = self._alphabet, bool(self._history)
+        found = self._mask()
+        if not is_later:
+            found = _words(_bits(found)[alphabet.first_ids])
+        words = found[: len(alphabet.eos)] & alphabet.usable[is_later] | alphabet.empty[is_later]
+        if self.is_sentence():
+            words |= alphabet.eos
+        ctypes.memmove(address, words.ctypes.data, words.nbytes)
+        return bool(words.any())
+
+    def accept(self, token: int, /) -> bool:
+        text = self._alphabet.texts[bool(self._history)][token]
+        if text == b"":
+            self._history.append(None)
+            return True
+        if not _usable(text):
+            return False
+        own = token if self._history else int(self._alphabet.first_ids[token])
+        # A full lexer refuses tokens in silence, and only a mask brings that out.
+        is_taken = self._take(own) or (bool(_bits(self._mask())[own]) and self._take(own))
+        if is_taken:
+            self._history.append(own)
+        return is_taken
+
+    def rollback(self, count: int, /) -> None:
+        kept = len(self._history) - count
+        texts = sum(token is not None for token in self._history[kept:])
+        self._ask(lambda matcher: matcher.rollback(texts))
+        del self._history[kept:]
+
+    def fork(self) -> "GuidedWalk":
+        twin = copy.copy(self)
+        twin._matcher, twin._history = self._matcher.deep_copy(), self._history.copy()
+        return twin
+
+    def is_sentence(self) -> bool:
+        return bool(self._ask(lambda matcher: matcher.is_accepting()))
+
+    def next_bytes(self) -> bytes:
+        return bytes(np.flatnonzero(_bits(self._mask())[self._alphabet.byte_ids]).tolist())
+
+    def _take(self, token: int) -> bool:
+        return bool(self._ask(lambda matcher: matcher.try_consume_tokens([token])))
+
+    def _mask(self) -> NDArray[np.uint32]:
+        return np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.uint32)
+
+    def _ask(self, question: Callable[[Any], Any]) -> Any:
+        """Tries twice, as it may be other outputs that filled the lexer."""
+        for _ in range(2):
+            if self._origin is not self._compiled.start:
+                self._origin = self._compiled.start
+                self._matcher = self._origin.deep_copy()
+                self._matcher.consume_tokens([each for each in self._history if each is not None])
+            answer = question(self._matcher)
+            if not self._matcher.is_error():
+                return answer
+            message = _error_of(self._matcher)
+            self._compiled.renew()
+        raise GrammarError(f"llguidance gave up: {message}")
+
+
+def _error_of(matcher: Any) -> str:
+    message = _LARK_PLACES.sub("", matcher.get_error()).strip()
+    return "no text can match it" if message == "NoExtensionBias" else message[:500]
+
+
+def _usable(text: bytes | None) -> bytes:
+    return b"" if text is None or 0xFF in text else text
+
+
+def _words(bits: "list[bool] | NDArray[Any]") -> NDArray[np.uint32]:
+    packed = np.packbits(bits, bitorder="little")
+    return np.pad(packed, (0, -len(packed) % 4)).view(np.uint32)
+
+
+def _bits(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
+    return np.unpackbits(words.view(np.uint8), bitorder="little")

@@ -1,0 +1,181 @@
+"""What each token id means, as bytes."""
+
+import operator
+import weakref
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from atom_fast import _native
+from atom_fast._gbnf import GrammarError
+from atom_fast.atoms import AtomTokenizer
+from atom_fast.grammar._tokenizers import fingerprint, token_texts
+
+MAX_TOKENS = 1 << 20
+MAX_TOKEN_BYTES = 65_535
+MAX_TOTAL_BYTES = 256 << 20
+
+_ATOM_IDS, _ATOM_PAD, _ATOM_EOS = 266, 256, 258
+_ATOM_MARKERS = tuple(range(259, 265))
+
+_Texts = tuple[bytes | None, ...]
+_Ids = SupportsIndex | Iterable[SupportsIndex]
+
+
+class Vocabulary:
+    """`tokens[id]` is that id's bytes, or None if it is never text. An EOS id is never text."""
+
+    __module__ = "atom_fast.grammar"
+    __slots__ = (
+        "__weakref__",
+        "_eos_ids",
+        "_first_tokens",
+        "_markers",
+        "_pad_id",
+        "_tables",
+        "_tokens",
+    )
+
+    def __init__(self, tokens: Iterable[bytes | None], eos_ids: _Ids) -> None:
+        self._build(tokens, eos_ids)
+
+    @classmethod
+    def from_tokenizer(
+        cls, tokenizer: Any, size: int | None = None, *, eos_ids: _Ids | None = None
+    ) -> "Vocabulary":
+        """For a Hugging Face tokenizer or an `AtomTokenizer`. Others raise `GrammarError`.
+
+        `size` is the width of the model's logits. `eos_ids` replaces the tokenizer's own EOS.
+        """
+        if size is not None and not 0 < operator.index(size) <= MAX_TOKENS:
+            raise GrammarError(f"size must be from 1 to {MAX_TOKENS:,}, not {size}")
+        first: list[bytes | None] | None
+        markers: tuple[int, ...]
+        if isinstance(tokenizer, AtomTokenizer):
+            tokens, first, markers = _atom_texts(), None, _ATOM_MARKERS
+            own_eos, pad_id = _ATOM_EOS, _ATOM_PAD
+        else:
+            (tokens, first), markers = token_texts(tokenizer), ()
+            own_eos, pad_id = tokenizer.eos_token_id, tokenizer.pad_token_id
+        if eos_ids is None and own_eos is None:
+            raise GrammarError(
+                "the tokenizer has no EOS: give eos_ids to Vocabulary.from_tokenizer"
+            )
+        size = len(tokens) if size is None else size
+        unused = [None] * (size - len(tokens))
+        return _built(
+            cls,
+            tokens[:size] + unused,
+            own_eos if eos_ids is None else eos_ids,
+            first and first[:size] + unused,
+            markers,
+            pad_id,
+        )
+
+    @classmethod
+    def atom_stream(cls) -> "Vocabulary":
+        """`AtomTokenizer`'s 266 ids. A marker adds no text, and may only follow a character."""
+        return _built(cls, _atom_texts(), _ATOM_EOS, None, _ATOM_MARKERS, _ATOM_PAD)
+
+    @property
+    def tokens(self) -> _Texts:
+        return self._tokens
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return self._eos_ids
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __repr__(self) -> str:
+        return f"<Vocabulary of {len(self):,} tokens, eos_ids={self._eos_ids}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        first = None if self._first_tokens is self._tokens else self._first_tokens
+        return _built, (type(self), self._tokens, self._eos_ids, first, self._markers, self._pad_id)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Vocabulary":
+        return self
+
+    def _build(
+        self,
+        tokens: Iterable[bytes | None],
+        eos_ids: _Ids,
+        first_tokens: Iterable[bytes | None] | None = None,
+        markers: tuple[int, ...] = (),
+        pad_id: int | None = None,
+    ) -> None:
+        eos = self._eos_ids = _distinct_ids(eos_ids)
+        later = self._tokens = _checked(tokens, eos)
+        first = later if first_tokens is None else _checked(first_tokens, eos)
+        # What each id means at the start of an output, where a decoder may drop a space.
+        self._first_tokens = later if first == later else first
+        self._markers = tuple(each for each in markers if each < len(later) and each not in eos)
+        self._pad_id = pad_id
+        table = _native.TokenTable(later, eos)
+        self._tables = (table if first == later else _native.TokenTable(first, eos), table)
+
+
+_KNOWN: dict[int, tuple[object, Vocabulary]] = {}
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """`Vocabulary.from_tokenizer`, kept while the tokenizer lives and stays as it is."""
+    if isinstance(tokenizer, Vocabulary):
+        return tokenizer
+    if isinstance(tokenizer, AtomTokenizer):
+        return Vocabulary.atom_stream()
+    key, state = id(tokenizer), fingerprint(tokenizer)
+    known = _KNOWN.get(key)
+    if known is not None and known[0] == state:
+        return known[1]
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    if known is None:
+        weakref.finalize(tokenizer, _KNOWN.pop, key, None)
+    _KNOWN[key] = state, vocabulary
+    return vocabulary
+
+
+def _built(cls: type[Vocabulary], *parts: Any) -> Vocabulary:
+    vocabulary = object.__new__(cls)
+    vocabulary._build(*parts)
+    return vocabulary
+
+
+def _atom_texts() -> list[bytes | None]:
+    return [bytes([token]) if token < 256 else None for token in range(_ATOM_IDS)]
+
+
+def _distinct_ids(ids: Any) -> tuple[int, ...]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    try:
+        found = tuple(
+            dict.fromkeys(map(operator.index, ids if isinstance(ids, Iterable) else [ids]))
+        )
+    except TypeError:
+        raise TypeError(f"eos_ids must be an int or several, not {ids!r:.80}") from None
+    if not found:
+        raise GrammarError("eos_ids is empty: an output needs a token to end with")
+    return found
+
+
+def _checked(tokens: Iterable[bytes | None], eos_ids: tuple[int, ...]) -> _Texts:
+    texts = list(tokens)
+    if len(texts) > MAX_TOKENS:
+        raise GrammarError(f"a vocabulary has at most {MAX_TOKENS:,} tokens, not {len(texts):,}")
+    for token in eos_ids:
+        if not 0 <= token < len(texts):
+            raise GrammarError(f"EOS id {token} is outside the vocabulary of {len(texts):,}")
+        texts[token] = None
+    if not set(map(type, texts)) <= {bytes, type(None)}:
+        for token, text in enumerate(texts):
+            if not isinstance(text, bytes | bytearray | None):
+                raise TypeError(f"token {token} must be bytes or None, not {type(text).__name__}")
+            texts[token] = None if text is None else bytes(text)
+    lengths = [len(text) if text else 0 for text in texts]
+    if (longest := max(lengths)) > MAX_TOKEN_BYTES:
+        token = lengths.index(longest)
+        raise GrammarError(f"token {token} has {longest:,} bytes: the limit is {MAX_TOKEN_BYTES:,}")
+    if sum(lengths) > MAX_TOTAL_BYTES:
+        raise GrammarError(f"the tokens have {sum(lengths):,} bytes in all: the limit is 256 MiB")
+    return tuple(texts)
