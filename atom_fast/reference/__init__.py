@@ -6,8 +6,11 @@ from atom_fast._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from atom_fast.reference.atomizer import Atomizer
+    from atom_fast.reference.grammar import Grammar
     from atom_fast.reference.tokenizer import AtomTokenizer
 
-__all__ = ["AtomTokenizer", "Atomizer"]
+__all__ = ["AtomTokenizer", "Atomizer", "Grammar"]
 
-__getattr__ = lazy_exports(__name__, {"AtomTokenizer": "tokenizer", "Atomizer": "atomizer"})
+__getattr__ = lazy_exports(
+    __name__, {"AtomTokenizer": "tokenizer", "Atomizer": "atomizer", "Grammar": "grammar"}
+)
