@@ -37,7 +37,7 @@ def measure(
     label: str,
     work: float,
     unit: str = "bytes",
-    target: Target | None = None,
+    target: Target | list[Target] | None = None,
 ) -> None:
     """Times `function` on each of `inputs` in turn, so that no branch predictor learns one.
 

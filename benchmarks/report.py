@@ -21,8 +21,7 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 def target_rows(run: Run) -> list[list[str]]:
     rows = [["Work", "Target", "Measured", ""]]
     for case in run.cases:
-        if verdict := case.verdict():
-            target, measured, met = verdict
+        for target, measured, met in filter(None, map(case.verdict, case.targets)):
             name = case.name if "targets" in case.table else f"{case.table}: {case.name}"
             rows.append([name, target, measured, "met" if met else "MISSED"])
     return rows

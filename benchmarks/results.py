@@ -16,7 +16,7 @@ class Case:
     unit: str
     ours: float = 0.0
     work: float = 1.0  # in one call of ours
-    target: Target | None = None
+    targets: list[Target] = field(default_factory=list)
     others: dict[str, float] = field(default_factory=dict)
     limits: set[str] = field(default_factory=set)
 
@@ -33,9 +33,8 @@ class Case:
         ratio = self.ours / self.others[label]
         return f"{figure(ratio if label in self.limits else 1 / ratio)}x"
 
-    def verdict(self) -> tuple[str, str, bool] | None:
+    def verdict(self, target: Target) -> tuple[str, str, bool] | None:
         """The target in words, the figure that answers it, and whether it is met."""
-        target = self.target or {}
         if "microseconds" in target:
             limit = float(target["microseconds"])
             return f"at most {limit:g} µs", duration(self.ours), self.ours * 1e6 <= limit
@@ -70,7 +69,9 @@ def read_run(path: Path) -> Run:
         case = cases.setdefault(entry["group"], Case(info["table"], name, info["unit"]))
         seconds = entry["stats"]["median"] / info["work"]
         if info["role"] == "ours":
-            case.ours, case.work, case.target = seconds, info["work"], info.get("target")
+            case.ours, case.work = seconds, info["work"]
+            target = info.get("target") or []
+            case.targets = target if isinstance(target, list) else [target]
         else:
             case.others[info["label"]] = seconds
         if info["role"] == "limit":
