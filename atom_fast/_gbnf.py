@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 MAX_CHARACTERS = 1_000_000
 MAX_NESTING = 100
 MAX_COUNT = 100_000
-MAX_SIZE = 2_000_000  # Items, once each counted repetition is written out.
+MAX_SIZE = 2_000_000  # Items, with a counted repetition as many items as its count.
 
 _LAST_CODE_POINT = 0x10FFFF
 _SURROGATES = range(0xD800, 0xE000)
@@ -56,14 +56,14 @@ _GAP = re.compile(r"\s*(?:#[^\n]*\s*)*")
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _COUNTS = re.compile(r"\{\s*([0-9]*)\s*(,?)\s*([0-9]*)\s*\}")
 _UNESCAPED = re.compile(r'[^"\\]*')
+_RULE_ON_A_LINE = re.compile(r"\n[ \t]*[A-Za-z0-9_-]+[ \t]*::=")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _SHORTHANDS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _HINTS = {
     "'": ": literals take double quotes",
-    "<": ": a grammar describes text, and cannot name tokens",
-    ":": ": a rule is written name ::= ...",
-    "=": ": a rule is written name ::= ...",
+    **dict.fromkeys("<!", ": a grammar describes text, and cannot name tokens"),
+    **dict.fromkeys(":=", ": a rule is written name ::= ..."),
 }
 
 
@@ -228,10 +228,11 @@ class _Parser:
             self._fail(f"unexpected {first!r}{_HINTS.get(first, '')}")
         self._check_depth(depth + (first == "("))
         self._at += 1
-        if first == '"':
-            return self._literal(start), depth
-        if first == "[":
-            return self._class(start), depth
+        if first in '"[':
+            node = self._literal(start) if first == '"' else self._class(start)
+            if _RULE_ON_A_LINE.search(self._text, start, self._at):
+                self._fail(f"{first!r} is never closed before the next rule", start)
+            return node, depth
         if first == ".":
             return _characters([], negated=True), depth
         group = self._choice(depth + 1)

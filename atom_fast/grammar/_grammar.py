@@ -27,9 +27,9 @@ class Grammar:
         cls, schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
     ) -> "Grammar":
         """JSON that is valid under `schema`, through llguidance."""
-        from atom_fast.grammar._llguidance import json_schema_engine
+        from atom_fast.grammar._llguidance import json_schema_engine, schema_text
 
-        return _compiled(cls, json_schema_engine, schema, vocabulary)
+        return _compiled(cls, json_schema_engine, schema_text(schema), vocabulary)
 
     @classmethod
     def from_regex(cls, pattern: str, vocabulary: Vocabulary) -> "Grammar":

@@ -24,9 +24,11 @@ _MAX_TOKEN_BYTES = 1024  # Its trie panics on a longer one.
 _LARK_PLACES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
 
 
-def json_schema_engine(
-    schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
-) -> "GuidedWalk":
+def json_schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
+    return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
+
+
+def schema_text(schema: str | bool | Mapping[str, Any]) -> str:
     if not isinstance(schema, str | bool | Mapping):
         raise TypeError(f"schema must be a dict, a bool or JSON text, not {type(schema).__name__}")
     try:
@@ -39,7 +41,7 @@ def json_schema_engine(
         raise GrammarError(f"the schema is not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise GrammarError(f"the schema must be an object or true, not {text:.60}")
-    return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
+    return text
 
 
 def regex_engine(pattern: str, vocabulary: Vocabulary) -> "GuidedWalk":

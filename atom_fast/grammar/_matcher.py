@@ -85,9 +85,7 @@ class Matcher:
         else:
             is_allowed = token in self._vocabulary._markers and self._ends_a_character()
         if not is_allowed:
-            text = self._texts[token]
-            meaning = "EOS" if token in self._eos_ids else "no text" if text is None else repr(text)
-            raise GrammarError(f"token {token} ({meaning:.80}) is not allowed: {self._expected()}")
+            raise self._refusal(token)
         self._tokens.append(token)
 
     def rollback(self, count: SupportsIndex) -> None:
@@ -128,6 +126,13 @@ class Matcher:
             if not 0x80 <= token < 0xC0:
                 return token < 256 and length == 1 + sum(token >= x for x in (0xC0, 0xE0, 0xF0))
         return False
+
+    def _refusal(self, token: int) -> GrammarError:
+        text = self._texts[token]
+        meaning = "EOS" if token in self._eos_ids else "no text" if text is None else repr(text)
+        starts_well = text and not self._is_finished and text[0] in self._engine.next_bytes()
+        reason = "only its start fits the grammar" if starts_well else self._expected()
+        return GrammarError(f"token {token} ({meaning:.80}) is not allowed: {reason}")
 
     def _expected(self) -> str:
         if self._is_finished:

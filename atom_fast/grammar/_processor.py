@@ -101,6 +101,8 @@ class GrammarProcessor:
             if not refusals[output] and not cursor.matcher.is_finished
         }
         masked = self._masked(scores, outputs, running)
+        if not masked.is_meta:
+            _check_some_choice(masked, prompts, [output in running for output in outputs])
         self._prompts, self._cursors, self._ahead = self._prompts or prompts, cursors, ahead
         return masked
 
@@ -181,6 +183,21 @@ class GrammarProcessor:
             kept = masked[ended, eos_ids]
             masked[ended, eos_ids] = kept.masked_fill(kept.isneginf(), 0)
         return masked
+
+
+def _check_some_choice(
+    masked: torch.Tensor, prompts: list[_Tokens], is_running: list[bool]
+) -> None:
+    """One beam may come to a dead end, but not all those of a prompt."""
+    is_stuck = masked.amax(dim=1).isneginf().tolist()
+    rows = [row for row in range(len(prompts)) if is_running[row]]
+    going_on = {prompts[row] for row in rows if not is_stuck[row]}
+    for row in rows:
+        if prompts[row] not in going_on:
+            raise GrammarError(
+                f"row {row}: every token that the grammar allows already has a score of -inf, "
+                "perhaps from an option such as min_new_tokens or no_repeat_ngram_size"
+            )
 
 
 def _rows_of(ids: _Batch) -> list[_Tokens]:

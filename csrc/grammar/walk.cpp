@@ -36,11 +36,20 @@ Row Walk::after(Row row, std::size_t position, std::size_t token) {
   return row;
 }
 
+bool Walk::should_drop_automaton() const {
+  const Shared& shared = *shared_;
+  const std::size_t spare = shared.automaton.bytes() - shared.needed_bytes;
+  // A walk that filled it would only fill it again, but another deserves a fresh one.
+  if (shared.automaton.is_full())
+    return spare > shared.bytes_a_cache || generation_ != shared.generation;
+  // So reading the tokens again never takes longer than the work since the last time.
+  return spare > std::max(shared.bytes_a_cache, shared.needed_bytes);
+}
+
 // Every call that needs the automaton begins here.
 Row Walk::current_row() {
   Shared& shared = *shared_;
-  const std::size_t spare_bytes = shared.automaton.bytes() - shared.needed_bytes;
-  if (spare_bytes > shared.bytes_a_cache || shared.automaton.is_full()) {
+  if (should_drop_automaton()) {
     shared.automaton = Automaton(*shared.network);
     shared.masks.clear();
     shared.needed_bytes = 0;
@@ -94,6 +103,7 @@ void Walk::rollback(std::size_t count) {
   if (count > tokens_.size()) throw std::invalid_argument("there are not that many tokens");
   tokens_.resize(tokens_.size() - count);
   rows_.resize(tokens_.size() + 1);
+  if (count && shared_->automaton.is_full()) generation_ = 0;
 }
 
 Walk Walk::fork() const {

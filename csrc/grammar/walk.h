@@ -32,6 +32,7 @@ class Walk {
 
   const TokenTable& table_at(std::size_t position) const;
   Row after(Row row, std::size_t position, std::size_t token);
+  bool should_drop_automaton() const;
   Row current_row();
 
   std::shared_ptr<Shared> shared_;

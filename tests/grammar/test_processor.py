@@ -98,8 +98,10 @@ def test_a_finished_row_allows_only_eos_even_if_it_was_banned():
     processor = processor_for('root ::= "a"*')
     step(processor, [[], []])
     assert step(processor, [[EOS], [A]]) == [[EOS], [A, EOS]]
-    scores = processor([[EOS, OTHER], [A, A]], torch.full((2, 5), -torch.inf))
-    assert scores.isfinite().nonzero().tolist() == [[0, EOS]]
+    banned = torch.full((2, 5), -torch.inf)
+    banned[1, A] = 1.0
+    scores = processor([[EOS, OTHER], [A, A]], banned)
+    assert scores.isfinite().nonzero().tolist() == [[0, EOS], [1, A]]
 
 
 @pytest.mark.parametrize("pad", [ATOM_PAD, ATOM_EOS])
@@ -243,3 +245,14 @@ def test_a_row_stopped_by_another_rule():
     stopped, whole = generated(LIST, ["a", "no"], stopping_criteria=[stop_the_first_row])
     assert not stopped.endswith(".")
     assert re.fullmatch(LIST_PATTERN, whole)
+
+
+def test_scores_that_leave_the_grammar_no_choice():
+    processor = GrammarSampler(
+        'root ::= "a"', "root", Vocabulary([b"a", b"b", None], 2)
+    ).logits_processor()
+    banned, free = [-torch.inf, 0.0, 0.0], [0.0, 0.0, 0.0]
+    with pytest.raises(GrammarError, match=r"row 0: .* already has a score of -inf"):
+        processor([[0], [1]], torch.tensor([banned, free]))
+    beams = processor([[1], [1]], torch.tensor([banned, free]))
+    assert beams.isfinite().sum(dim=1).tolist() == [0, 1]
