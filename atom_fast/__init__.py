@@ -21,6 +21,15 @@ if TYPE_CHECKING:
         Spans,
     )
     from atom_fast.corpus import CorpusDataset, CorpusError, Manifest, build_corpus
+    from atom_fast.decoding import (
+        Completion,
+        Delta,
+        Intervention,
+        SamplerLogitsProcessor,
+        generate,
+        generate_stream,
+        generate_with_surgery,
+    )
     from atom_fast.grammar import Grammar, GrammarError, GrammarSampler, Vocabulary
     from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
 
@@ -44,6 +53,13 @@ _HOMES = {
     "GrammarError": "grammar",
     "GrammarSampler": "grammar",
     "Vocabulary": "grammar",
+    "Completion": "decoding",
+    "Delta": "decoding",
+    "Intervention": "decoding",
+    "SamplerLogitsProcessor": "decoding",
+    "generate": "decoding",
+    "generate_stream": "decoding",
+    "generate_with_surgery": "decoding",
 }
 
 __all__ = [
@@ -52,18 +68,25 @@ __all__ = [
     "AtomPacket",
     "AtomTokenizer",
     "Atomizer",
+    "Completion",
     "CorpusDataset",
     "CorpusError",
+    "Delta",
     "Grammar",
     "GrammarError",
     "GrammarSampler",
+    "Intervention",
     "Manifest",
     "Sampler",
+    "SamplerLogitsProcessor",
     "SamplingError",
     "SamplingParams",
     "Spans",
     "Vocabulary",
     "build_corpus",
+    "generate",
+    "generate_stream",
+    "generate_with_surgery",
     "sample",
 ]
 

@@ -6,12 +6,13 @@ Commands import torch inside their functions, so that `--help` answers at once.
 import click
 
 from atom_fast import __version__
+from atom_fast._printable import printable
 from atom_fast.cli.atomize import atomize
 from atom_fast.cli.check import check
 from atom_fast.cli.corpus import corpus
 from atom_fast.cli.demo import demo
+from atom_fast.cli.generate import generate
 from atom_fast.cli.verify import verify
-from atom_fast.corpus._errors import printable
 
 
 class _Commands(click.Group):
@@ -26,7 +27,7 @@ class _Commands(click.Group):
             place = f"{printable(str(error.filename))}: " if error.filename else ""
             raise click.ClickException(f"{place}{error.strerror or error}") from error
         except (ValueError, ImportError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error), keep="\n")) from error
         except MemoryError as error:
             raise click.ClickException("out of memory") from error
 
@@ -41,4 +42,5 @@ main.add_command(atomize)
 main.add_command(check)
 main.add_command(corpus)
 main.add_command(demo)
+main.add_command(generate)
 main.add_command(verify)

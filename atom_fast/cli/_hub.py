@@ -1,6 +1,8 @@
-"""Loads a small language model from the Hugging Face hub, or says promptly why it cannot."""
+"""Loads a language model from a folder or the Hugging Face hub, or says promptly why it cannot."""
 
 import importlib
+import os
+import sys
 import threading
 from typing import Any
 
@@ -18,38 +20,58 @@ class DamagedCache(Exception):
     pass
 
 
-def load_model() -> tuple[Any, Any]:
+def load_model(name: str = MODEL) -> tuple[Any, Any]:
     """Returns the model and its tokenizer. A cached copy needs no network."""
-    transformers = import_extra("transformers", "transformers", MODEL)
+    transformers = import_extra("transformers", "transformers", name)
 
     def load(*, cached: bool) -> tuple[Any, Any]:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, local_files_only=cached)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=cached)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=cached)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached)
         # With its files missing from the cache, a tokenizer loads all the same, but empty.
-        if len(tokenizer) != model.config.vocab_size:
+        if not tokenizer.encode("A word", add_special_tokens=False) or len(tokenizer) < 16:
             raise OSError("the tokenizer's files are missing")
         return model, tokenizer
 
     try:
         return load(cached=True)
-    except OSError:
-        _require_hub()
     except Exception as error:  # Each file format's reader has errors of its own.
-        raise DamagedCache(f"the cached {MODEL} cannot be read: {_first_line(error)}") from error
+        if os.path.exists(name):
+            raise DamagedCache(f"the model {name} cannot be read: {_first_line(error)}") from error
+        if not isinstance(error, OSError):
+            raise DamagedCache(f"the cached {name} cannot be read: {_first_line(error)}") from error
+    _require_hub(name)
     try:
         return load(cached=False)
     except Exception as error:  # A broken download raises whatever the HTTP client does.
         raise HubUnreachable(_first_line(error)) from error
 
 
-def _require_hub() -> None:
+def model_for_command(name: str, device: str) -> tuple[Any, Any]:
+    """As `load_model`, with every failure as a ValueError of one line."""
+    from atom_fast.sampling._sampler import resolve_device
+
+    target = resolve_device(device)
+    if not sys.stderr.isatty():
+        import_extra("transformers.utils.logging", "transformers", name).disable_progress_bar()
+    try:
+        model, tokenizer = load_model(name)
+    except HubUnreachable as error:
+        raise ValueError(
+            f"the model {name!r} is not a folder, and the hub said: {error}"
+        ) from error
+    except DamagedCache as error:
+        raise ValueError(str(error)) from error
+    return model.to(target), tokenizer
+
+
+def _require_hub(name: str) -> None:
     """One request with a deadline. Left to itself, the hub's client retries for minutes."""
     hub = importlib.import_module("huggingface_hub")
     problem = [f"no answer in {_PATIENCE_SECONDS:g} seconds"]
 
     def ask() -> None:
         try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(MODEL, "config.json"))
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
             problem.clear()
         except Exception as error:
             problem[0] = _first_line(error)

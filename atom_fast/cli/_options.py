@@ -15,3 +15,16 @@ def span_options(command: Callable[..., None]) -> Callable[..., None]:
     return click.option(
         "-k", "--max-span-bytes", type=click.IntRange(min=1), default=32, show_default=True
     )(command)
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--device", default="cpu", show_default=True, help="Such as cuda.")(
+        command
+    )
+    return click.option(
+        "-m",
+        "--model",
+        "model_name",
+        required=True,
+        help="A name on the Hugging Face hub, or a folder.",
+    )(command)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from atom_fast._printable import printable
 from atom_fast.cli._options import span_options
-from atom_fast.corpus._errors import printable
 
 if TYPE_CHECKING:
     from atom_fast.corpus import Manifest

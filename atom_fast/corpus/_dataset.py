@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from atom_fast.corpus._errors import CorpusError, printable
+from atom_fast._printable import printable
+from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._manifest import Manifest
 
 # Each map holds a file descriptor, and macOS allows a process 256 of them.

@@ -13,8 +13,3 @@ class Broken(Exception):
     def __init__(self, cause: str, message: str, lines_in: int = 0) -> None:
         super().__init__(cause, message, lines_in)
         self.cause, self.message, self.lines_in = cause, message, lines_in
-
-
-def printable(text: str) -> str:
-    """`text` with an escape in place of each character that could steer a terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator
 
 from atom_fast._extras import import_extra
-from atom_fast.corpus._errors import CorpusError, printable
+from atom_fast._printable import printable
+from atom_fast.corpus._errors import CorpusError
 
 _RESUME = "Run the same command to resume"
 _CONNECT_SECONDS = 10

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from atom_fast.corpus._errors import CorpusError, printable
+from atom_fast._printable import printable
+from atom_fast.corpus._errors import CorpusError
 
 VERSION = "corpus-v1"
 ID_STREAM = "atom-fractus-v1"

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from atom_fast._printable import printable
 from atom_fast.corpus import _sizes
-from atom_fast.corpus._errors import printable
 
 
 class Problem(NamedTuple):

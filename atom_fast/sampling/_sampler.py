@@ -50,7 +50,7 @@ class Sampler:
             max_history = values.integer("max_history", max_history, 0, values.MAX_HISTORY)
         if max_entries is not None:
             max_entries = values.integer("max_entries", max_entries, 0, values.MAX_ENTRIES)
-        device = _resolve_device(device)
+        device = resolve_device(device)
         self._backend = backend
         self._fill_token = fill_token
         self._stepper = Stepper(
@@ -209,7 +209,7 @@ class Sampler:
         self.load_state_dict(saved["state"])
 
 
-def _resolve_device(device: torch.device | str | int) -> torch.device:
+def resolve_device(device: torch.device | str | int) -> torch.device:
     """The device as its tensors will report it: "cuda" becomes "cuda:0"."""
     try:
         resolved = torch.empty(0, device=device).device

@@ -1,0 +1,171 @@
+"""A decode loop for Hugging Face causal models, around the fused sampler."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from atom_fast._models import context_length
+from atom_fast.decoding import _rows
+from atom_fast.decoding._batch import Batch, Prompts, encode_prompts
+from atom_fast.decoding._interventions import Intervention, forbids_cache
+from atom_fast.decoding._rows import Delta, FinishReason, Grammars, Row
+from atom_fast.decoding._text import TextStream
+from atom_fast.sampling import Sampler, SamplingParams
+from atom_fast.sampling._values import MAX_HISTORY, integer
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """`tokens` are the new ones, with the stop token. `text` is without it."""
+
+    __module__ = "atom_fast.decoding"
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+
+
+def generate(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompts,
+    params: SamplingParams | Sequence[SamplingParams],
+    *,
+    max_new_tokens: int,
+    grammar: Grammars = None,
+    intervention: Intervention | None = None,
+    count_prompt: bool = False,
+) -> list[Completion]:
+    """Continues each prompt, all in one batch.
+
+    Args:
+        prompts: a text, or a list of texts or of lists of ids.
+        params: one for all rows, or one a row. The model's `generation_config` gives only EOS.
+        max_new_tokens: a row also ends, with "length", where the model's context does.
+        grammar: a `Grammar` or GBNF text, or a list with one or None a row.
+        intervention: applied to the model during its forward passes.
+        count_prompt: whether penalties and bans see the prompt.
+    """
+    loop = _Loop(
+        model, tokenizer, prompts, params, max_new_tokens, grammar, intervention, count_prompt
+    )
+    rows: list[list[Delta]] = [[] for _ in loop.rows]
+    for delta in loop.run():
+        rows[delta.row].append(delta)
+    return list(map(_completion, rows))
+
+
+def generate_stream(
+    model: Any,
+    tokenizer: Any,
+    prompts: Prompts,
+    params: SamplingParams | Sequence[SamplingParams],
+    *,
+    max_new_tokens: int,
+    grammar: Grammars = None,
+    intervention: Intervention | None = None,
+    count_prompt: bool = False,
+) -> Iterator[Delta]:
+    """As `generate`, a token at a time. While it waits, the model is as the caller left it."""
+    return _Loop(
+        model, tokenizer, prompts, params, max_new_tokens, grammar, intervention, count_prompt
+    ).run()
+
+
+def _completion(deltas: list[Delta]) -> Completion:
+    reason = deltas[-1].finish_reason if deltas else None
+    text = "".join(delta.text for delta in deltas)
+    return Completion(text, [delta.token for delta in deltas], reason or "length")
+
+
+class _Loop:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        prompts: Prompts,
+        params: SamplingParams | Sequence[SamplingParams],
+        max_new_tokens: int,
+        grammar: Grammars,
+        intervention: Intervention | None,
+        count_prompt: bool,
+    ) -> None:
+        most = integer("max_new_tokens", max_new_tokens, 0, MAX_HISTORY)
+        if not isinstance(intervention, Intervention | None):
+            kind = type(intervention).__name__
+            raise TypeError(f"intervention must be an Intervention, not {kind}")
+        self._model, self._intervention, self._count_prompt = model, intervention, count_prompt
+        self._prompts = encode_prompts(model, tokenizer, prompts)
+        self._params = _rows.params_of_rows(params, len(self._prompts))
+        self._shares_params = isinstance(params, SamplingParams)
+        grammars = _rows.grammars_of_rows(grammar, len(self._prompts), model, tokenizer)
+        vocabularies = {each.vocabulary for each in grammars if each is not None}
+        self._mask_tokens = max(map(len, vocabularies), default=0)
+        self._ends = set(_rows.end_tokens(model, tokenizer))
+        self._ends.update(*(each.eos_ids for each in vocabularies))
+        context = context_length(model)
+        self.rows = [
+            Row(
+                number,
+                stops={*self._ends, *self._params[number].stop_tokens},
+                room=most if context is None else min(most, context - len(ids) + 1),
+                matcher=None if each is None else each.matcher(),
+                text=TextStream(tokenizer),
+            )
+            for number, (ids, each) in enumerate(zip(self._prompts, grammars, strict=True))
+        ]
+        self._edits: Any = contextlib.nullcontext
+        if intervention is not None:
+            self._edits = intervention._prepare(model, tokenizer).active
+
+    def run(self) -> Iterator[Delta]:
+        running = [row for row in self.rows if row.room]
+        if not running:
+            return
+        batch = Batch(self._model, self._prompts)
+        logits = self._next_logits(batch)
+        sampler, mask = self._sampler(logits), self._open_mask(logits)
+        slots = torch.arange(len(self.rows), device=logits.device)
+        while True:
+            if mask is not None:
+                for row in running:
+                    row.fill_mask(mask[row.number])
+            allowed = None if mask is None else mask.to(logits.device)
+            tokens = sampler.step(logits, allowed, slots=slots)
+            drawn = tokens.tolist()
+            deltas = [row.take(drawn[row.number]) for row in running]
+            yield from deltas
+            for delta in deltas:
+                if delta.finish_reason:
+                    slots[delta.row] = -1
+                    running.remove(self.rows[delta.row])
+            if not running:
+                return
+            batch.append(tokens)
+            logits = self._next_logits(batch)
+
+    def _next_logits(self, batch: Batch) -> torch.Tensor:
+        with torch.no_grad(), self._edits():
+            return batch.next_logits(use_cache=not forbids_cache(self._model))
+
+    def _sampler(self, logits: torch.Tensor) -> Sampler:
+        rows, width = logits.shape
+        params = self._params[:1] if self._shares_params else self._params
+        params = [_rows.with_stops(each, self._ends, width) for each in params]
+        if self._intervention is not None:
+            params = [self._intervention._sampling_params(each, width) for each in params]
+        # Strict costs nothing here, as every token is read back anyway.
+        given = params[0] if self._shares_params else params
+        sampler = Sampler(given, width, rows=rows, device=logits.device, strict=True)
+        for row, ids in enumerate(self._prompts if self._count_prompt else ()):
+            sampler.reset(row, history=ids)
+        return sampler
+
+    def _open_mask(self, logits: torch.Tensor) -> torch.Tensor | None:
+        if not self._mask_tokens:
+            return None
+        words = (max(self._mask_tokens, logits.shape[1]) + 31) // 32
+        return torch.full((len(logits), words), -1, dtype=torch.int32, device="cpu")

@@ -1,0 +1,34 @@
+"""Turns tokens into text as they come."""
+
+from typing import Any
+
+from atom_fast.atoms import AtomTokenizer
+
+
+class TextStream:
+    """Decodes new tokens after the last ones that gave text, since a decoder looks back."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._shown: list[int] = []
+        self._shown_length = 0
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        text = self.rest()
+        if not text or text.endswith("\ufffd"):  # The next token may finish the character.
+            return ""
+        self._shown, self._held = self._held, []
+        self._shown_length = len(self._decode(self._shown))
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that are held back."""
+        return self._decode(self._shown + self._held)[self._shown_length :]
+
+    def _decode(self, tokens: list[int]) -> str:
+        if isinstance(self._tokenizer, AtomTokenizer):
+            return self._tokenizer.decode(tokens)
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))

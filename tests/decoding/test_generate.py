@@ -1,0 +1,259 @@
+import dataclasses
+import functools
+import json
+import random
+
+import pytest
+import torch
+import transformers
+
+from atom_fast import (
+    AtomTokenizer,
+    Completion,
+    Grammar,
+    GrammarError,
+    Intervention,
+    Sampler,
+    SamplingError,
+    SamplingParams,
+    Vocabulary,
+    generate,
+    generate_stream,
+)
+from atom_fast.decoding._text import TextStream
+
+GREEDY = SamplingParams(temperature=0)
+ATOMS = AtomTokenizer()
+PROMPTS = ["The ferry", "On the last night of the year, the old piano in the harbour", "1, 2, 3,"]
+TINY = {"vocab_size": 266, "bos_token_id": 257, "eos_token_id": 258, "initializer_range": 0.5}
+LLAMA = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+SHAPES = {
+    "gpt2": {"n_embd": 16, "n_head": 2, "n_positions": 24},
+    "llama": LLAMA,
+    "mistral": {**LLAMA, "sliding_window": 4},
+    "mamba": {"hidden_size": 16},
+    "bloom": {"hidden_size": 16, "n_head": 2},
+}
+
+
+def tiny(kind="llama"):
+    return _tiny(kind)
+
+
+@functools.cache
+def _tiny(kind):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, **TINY, **SHAPES[kind])
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def run(prompts, params=GREEDY, kind="llama", **options):
+    return generate(tiny(kind), ATOMS, prompts, params, **{"max_new_tokens": 8, **options})
+
+
+def forcing(text, **options):
+    return SamplingParams(forced=dict(enumerate(text)), seed=0, **options)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_greedy_equals_transformers(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chat = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\nYes."
+    prompts = [*PROMPTS[:2], chat]
+    for prompt, ours in zip(
+        prompts, generate(model, tokenizer, prompts, GREEDY, max_new_tokens=8), strict=True
+    ):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        theirs = model.generate(**inputs, do_sample=False, max_new_tokens=8)
+        theirs = theirs[0, inputs.input_ids.shape[1] :].tolist()
+        assert ours.tokens == theirs
+        assert ours.text == tokenizer.decode(theirs, skip_special_tokens=True)
+        assert (ours.finish_reason == "stop") == (theirs[-1] == tokenizer.eos_token_id)
+
+
+@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize("count_prompt", [False, True])
+def test_a_batch_equals_a_plain_loop_on_each_row(kind, count_prompt):
+    prompts = [[257, 5], [257, 9, 9, 7, 1, 2, 3], [4]]
+    params = [SamplingParams(seed=seed, frequency_penalty=3, temperature=0.7) for seed in range(3)]
+    params[1] = dataclasses.replace(params[1], logit_bias={9: 20})
+    ours = run(prompts, params, kind, count_prompt=count_prompt)
+    for ids, each, completion in zip(prompts, params, ours, strict=True):
+        sampler, tokens = Sampler(each, 266, backend="reference"), []
+        sampler.reset(0, history=ids if count_prompt else ())
+        while len(tokens) < 8 and 258 not in tokens:
+            logits = tiny(kind)(torch.tensor([ids + tokens]), use_cache=False).logits[:, -1]
+            tokens.append(sampler.step(logits.detach()).item())
+        assert completion.tokens == tokens
+
+
+def test_the_cache_is_used():
+    widths = []
+    embedding = tiny().get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
+        run([[1, 2, 3]], forcing(b"abcd"), max_new_tokens=4)
+    assert widths == [3, 1, 1, 1]
+
+
+def test_rows_stop_on_their_own():
+    params = [forcing([97, 258]), forcing(b"ab\ncd", stop_tokens=[10]), forcing(b"abcd")]
+    assert run(["x"] * 3, params, max_new_tokens=4) == [
+        Completion("a", [97, 258], "stop"),
+        Completion("ab", [97, 98, 10], "stop"),
+        Completion("abcd", [97, 98, 99, 100], "length"),
+    ]
+
+
+def test_min_tokens_holds_back_the_models_eos():
+    (completion,) = run("x", SamplingParams(logit_bias={258: 1000}, min_tokens=3, seed=0))
+    assert (len(completion.tokens), completion.finish_reason) == (4, "stop")
+
+
+def test_one_seed_gives_rows_that_differ_and_repeat():
+    params = SamplingParams(seed=3, temperature=5)
+    first, second = run(["x", "x"], params, count_prompt=True)
+    assert first != second
+    assert run(["x", "x"], params, count_prompt=True) == [first, second]
+
+
+def test_a_row_ends_with_the_context_and_others_go_on():
+    params = SamplingParams(temperature=0, mask_ranges=[(258, 258)])
+    long, short = run([[1] * 22, [1]], params, "gpt2", max_new_tokens=100)
+    assert (len(long.tokens), len(short.tokens), long.finish_reason) == (3, 24, "length")
+    assert run([[1]], params, "gpt2", max_new_tokens=100) == [short]
+
+
+def test_nothing_to_do():
+    assert run([]) == []
+    assert run("x", max_new_tokens=0) == [Completion("", [], "length")]
+    assert run([[]]) == run([[257]])
+
+
+def test_a_stream_gives_whole_characters():
+    text = "é🎹 钢"
+    params = [forcing([*text.encode(), 258]), forcing("é🎹".encode())]
+    deltas = list(generate_stream(tiny(), ATOMS, ["x", "yy"], params, max_new_tokens=11))
+    assert [delta.text for delta in deltas if delta.row == 0] == [
+        "",
+        "é",
+        "",
+        "",
+        "",
+        "🎹",
+        " ",
+        "",
+        "",
+        "钢",
+        "",
+    ]
+    for row, whole in enumerate(run(["x", "yy"], params, max_new_tokens=11)):
+        ours = [delta for delta in deltas if delta.row == row]
+        assert [delta.token for delta in ours] == whole.tokens
+        assert [delta.finish_reason for delta in ours] == [None] * 10 + [whole.finish_reason]
+
+
+def test_a_character_that_is_cut_off_is_replaced():
+    assert run("x", forcing("a🎹".encode()), max_new_tokens=3)[0].text == "a\ufffd"
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_streamed_text_equals_decoding_at_once(name):
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
+    pool = [
+        *tokenizer.encode(" a 🎹 é , 钢  b . x"),
+        *tokenizer.all_special_ids[:2],
+        *range(3, 260, 9),
+    ]
+    for _ in range(200):
+        tokens, stream = rng.choices(pool, k=10), TextStream(tokenizer)
+        text = "".join(map(stream.add, tokens)) + stream.rest()
+        assert text == tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+
+def test_a_waiting_stream_leaves_gradients_and_the_model_alone():
+    ids = torch.tensor([[1, 2]])
+    before = tiny()(ids).logits
+    edit = Intervention.from_json('{"skip_layers": [1]}')
+    stream = generate_stream(tiny(), ATOMS, "x", GREEDY, max_new_tokens=4, intervention=edit)
+    next(stream)
+    during = tiny()(ids).logits
+    assert during.requires_grad
+    assert during.equal(before)
+
+
+def test_a_grammar_for_each_row():
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2}
+    grammars = [
+        'root ::= "é" [0-9]{2}',
+        Grammar.from_json_schema(schema, Vocabulary.atom_stream()),
+        None,
+    ]
+    params = SamplingParams(seed=0, mask_ranges=[(9, 32)])
+    digits, array, free = run(["x"] * 3, params, grammar=grammars, max_new_tokens=40)
+    assert (digits.text[0], len(digits.text), digits.text[1:].isdigit()) == ("é", 3, True)
+    assert {type(item) for item in json.loads(array.text)} == {bool}
+    assert (digits.finish_reason, array.finish_reason) == ("stop", "stop")
+    assert free == run(["x"] * 3, params, max_new_tokens=40)[2]
+
+
+@pytest.mark.parametrize("size", [100, 400])
+def test_a_grammar_narrower_or_wider_than_the_logits(size):
+    tokens = [bytes([token % 256]) for token in range(size)]
+    grammar = Grammar('root ::= "ab"', Vocabulary(tokens, 3))
+    assert run("x", grammar=grammar)[0].tokens == [97, 98, 3]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"zero_heads": [[0, 1]], "steer": [{"layer": 0, "a": "yes", "b": "no", "strength": 2}]},
+        {"patch": [{"layer": 0, "source": "other"}]},
+        {"patch": [{"layer": 0, "head": 1, "source": "other text", "all_positions": True}]},
+        {"mask_tokens": [[0, 99]], "logit_bias": [[120, 3], [120, 3]]},
+    ],
+    ids=["hooks", "patch", "patch_all", "logits"],
+)
+def test_an_intervention_equals_a_loop_with_no_cache(fields):
+    edit, prompts = Intervention.from_json(json.dumps(fields)), [[257, 5], [257, 9, 9, 7, 1, 2, 3]]
+    ours = run(prompts, intervention=edit)
+    assert ours != run(prompts)
+    with edit.apply(tiny(), ATOMS), torch.no_grad():
+        assert run(prompts) == ours
+        for ids, completion in zip(prompts, ours, strict=True):
+            for step, token in enumerate(completion.tokens):
+                context = torch.tensor([ids + completion.tokens[:step]])
+                assert tiny()(context, use_cache=False).logits[0, -1].argmax() == token
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"prompts": [[1] * 25], "kind": "gpt2"}, ValueError, "too long: it has 25 tokens.*24"),
+        ({"prompts": [[1], [266]]}, ValueError, "prompt 1 has the id 266"),
+        ({"prompts": [1, 2]}, TypeError, "each prompt"),
+        ({"prompts": "\udc80"}, ValueError, "not valid Unicode"),
+        ({"params": [GREEDY] * 2}, ValueError, "params"),
+        ({"params": {"top_k": 1}}, TypeError, "SamplingParams"),
+        ({"max_new_tokens": -1}, ValueError, "max_new_tokens"),
+        ({"grammar": 3}, TypeError, "grammar"),
+        ({"intervention": "{}"}, TypeError, "Intervention"),
+        ({"grammar": 'root ::= "a"', "params": forcing(b"b")}, GrammarError, "row 0: the forced"),
+        ({"params": SamplingParams(mask_ranges=[(0, 265)])}, SamplingError, "row 0: no allowed"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        run(**{"prompts": "x", **arguments})
+
+
+def test_a_stream_checks_its_arguments_at_once():
+    with pytest.raises(TypeError, match="causal model"):
+        generate_stream(torch.nn.Linear(1, 1), ATOMS, "x", GREEDY, max_new_tokens=1)
