@@ -1,0 +1,97 @@
+"""Puts prepared edits on a model and takes them off."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Stage(IntEnum):
+    """The order of the hooks that share a module."""
+
+    REPLACE = auto()
+    SCALE = auto()
+    ADD = auto()
+    PATCH = auto()
+
+
+class Hook(NamedTuple):
+    """`call` takes (module, args, kwargs), and the output too unless it runs `before`."""
+
+    module: nn.Module
+    stage: Stage
+    call: Callable[..., Any]
+    before: bool = False
+
+
+class Swap(NamedTuple):
+    """An attribute's value for the duration. The original is set aside, never written to."""
+
+    owner: Any
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """An intervention worked out for one model, so that installing it computes nothing."""
+
+    model: nn.Module
+    hooks: tuple[Hook, ...]
+    swaps: tuple[Swap, ...]
+    forbids_cache: bool
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        edits = _EDITS.setdefault(self.model, _Edits())
+        try:
+            edits.stack.append(self)
+            edits.install()
+            yield
+        finally:
+            # By identity, since generators and ExitStacks may leave in any order.
+            edits.stack.remove(self)
+            edits.install()
+            if not edits.stack:
+                del _EDITS[self.model]
+
+
+@dataclass
+class _Edits:
+    """All that is active on one model. It is installed as a whole, so stages order across it."""
+
+    stack: list[Prepared] = field(default_factory=list)
+    undo: ExitStack = field(default_factory=ExitStack)
+
+    def install(self) -> None:
+        self.undo.close()
+        for owner, name, value in (swap for each in self.stack for swap in each.swaps):
+            self.undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        hooks = sorted((hook for each in self.stack for hook in each.hooks), key=lambda h: h.stage)
+        # In front of other hooks, so that those that record hidden states see the edited ones.
+        for module, _, call, before in reversed(hooks):
+            register = module.register_forward_pre_hook if before else module.register_forward_hook
+            self.undo.enter_context(register(call, prepend=True, with_kwargs=True))
+
+
+_EDITS: dict[nn.Module, _Edits] = {}
+
+
+def forbids_cache(model: nn.Module) -> bool:
+    """Whether a patch is active: it moves with the last position, so cached states go stale."""
+    return model in _EDITS and any(each.forbids_cache for each in _EDITS[model].stack)
+
+
+@contextmanager
+def suspended(model: nn.Module) -> Iterator[None]:
+    """The model with no intervention on it."""
+    edits = _EDITS.get(model, _Edits())
+    try:
+        edits.undo.close()
+        yield
+    finally:
+        edits.install()
