@@ -20,11 +20,18 @@ class DamagedCache(Exception):
     pass
 
 
+class NotCausal(ValueError):
+    pass
+
+
 def load_model(name: str = MODEL) -> tuple[Any, Any]:
     """Returns the model and its tokenizer. A cached copy needs no network."""
     transformers = import_extra("transformers", "transformers", name)
 
     def load(*, cached: bool) -> tuple[Any, Any]:
+        _require_causal(
+            name, transformers.AutoConfig.from_pretrained(name, local_files_only=cached)
+        )
         model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=cached)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached)
         # With its files missing from the cache, a tokenizer loads all the same, but empty.
@@ -34,6 +41,8 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
 
     try:
         return load(cached=True)
+    except NotCausal:
+        raise
     except Exception as error:  # Each file format's reader has errors of its own.
         if os.path.exists(name):
             raise DamagedCache(f"the model {name} cannot be read: {_first_line(error)}") from error
@@ -42,6 +51,8 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
     _require_hub(name)
     try:
         return load(cached=False)
+    except NotCausal:
+        raise
     except Exception as error:  # A broken download raises whatever the HTTP client does.
         raise HubUnreachable(_first_line(error)) from error
 
@@ -62,6 +73,13 @@ def model_for_command(name: str, device: str) -> tuple[Any, Any]:
     except DamagedCache as error:
         raise ValueError(str(error)) from error
     return model.to(target), tokenizer
+
+
+def _require_causal(name: str, config: Any) -> None:
+    """transformers would give an encoder a random head, or load half of a translator."""
+    kind = (config.architectures or [config.model_type])[0]
+    if config.is_encoder_decoder or kind.endswith(("MaskedLM", "Classification", "Answering")):
+        raise NotCausal(f"{name} is not a causal language model, but a {kind}")
 
 
 def _require_hub(name: str) -> None:

@@ -1,7 +1,7 @@
 """Feeds a batch of sequences to a Hugging Face causal model, a token at a time."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 def encode_prompts(model: Any, tokenizer: Any, prompts: Prompts) -> list[list[int]]:
     if not hasattr(model, "prepare_inputs_for_generation") or model.config.is_encoder_decoder:
         raise TypeError(f"expected a Hugging Face causal model, not {type(model).__name__}")
+    if isinstance(prompts, Mapping):
+        raise TypeError("prompts must be texts or lists of ids, not a mapping: give its input_ids")
     rows = [
         _ids_of(each, tokenizer) for each in ([prompts] if isinstance(prompts, str) else prompts)
     ]
@@ -44,6 +46,8 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
         if isinstance(tokenizer, AtomTokenizer):
             return tokenizer.encode_open(prompt)[0]
         return list(tokenizer.encode(prompt, verbose=False))
+    if isinstance(prompt, bytes | bytearray):
+        raise TypeError("each prompt must be a str or a list of ids, not bytes")
     try:
         return list(map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
     except TypeError:

@@ -14,7 +14,7 @@ from atom_fast.decoding._interventions import Intervention, forbids_cache
 from atom_fast.decoding._rows import Delta, FinishReason, Grammars, Row
 from atom_fast.decoding._text import TextStream
 from atom_fast.sampling import Sampler, SamplingParams
-from atom_fast.sampling._values import MAX_HISTORY, integer
+from atom_fast.sampling._values import MAX_HISTORY, integer, optional_flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,8 @@ class _Loop:
         if not isinstance(intervention, Intervention | None):
             kind = type(intervention).__name__
             raise TypeError(f"intervention must be an Intervention, not {kind}")
-        self._model, self._intervention, self._count_prompt = model, intervention, count_prompt
+        self._model, self._intervention = model, intervention
+        self._count_prompt = optional_flag("count_prompt", count_prompt, False)
         self._prompts = encode_prompts(model, tokenizer, prompts)
         self._params = _rows.params_of_rows(params, len(self._prompts))
         self._shares_params = isinstance(params, SamplingParams)
@@ -119,6 +120,9 @@ class _Loop:
         ]
         self._edits: Any = contextlib.nullcontext
         if intervention is not None:
+            # So that a bad id is reported before the first forward pass.
+            width = model.config.get_text_config().vocab_size
+            intervention._sampling_params(SamplingParams(), width)
             self._edits = intervention._prepare(model, tokenizer).active
 
     def run(self) -> Iterator[Delta]:

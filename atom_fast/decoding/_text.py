@@ -11,7 +11,7 @@ class TextStream:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._shown: list[int] = []
-        self._shown_length = 0
+        self._shown_text = ""
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
@@ -20,12 +20,15 @@ class TextStream:
         if not text or text.endswith("\ufffd"):  # The next token may finish the character.
             return ""
         self._shown, self._held = self._held, []
-        self._shown_length = len(self._decode(self._shown))
+        self._shown_text = self._decode(self._shown)
         return text
 
     def rest(self) -> str:
         """The text of the tokens that are held back."""
-        return self._decode(self._shown + self._held)[self._shown_length :]
+        text = self._decode(self._shown + self._held)
+        if text.startswith(self._shown_text):
+            return text[len(self._shown_text) :]
+        return self._decode(self._held)  # With byte fallback, one bad byte spoils its whole run.
 
     def _decode(self, tokens: list[int]) -> str:
         if isinstance(self._tokenizer, AtomTokenizer):

@@ -65,6 +65,11 @@ def test_a_missing_model(tmp_path, monkeypatch):
     assert f"{tmp_path} cannot be read" in the_one_line(run("x", model=tmp_path))
 
 
+@pytest.mark.parametrize("model", ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
+def test_a_model_that_is_not_causal(model):
+    assert "not a causal language model" in the_one_line(run("x", model=model))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

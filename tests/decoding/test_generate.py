@@ -178,6 +178,13 @@ def test_streamed_text_equals_decoding_at_once(name):
         )
 
 
+def test_byte_fallback_keeps_the_characters_before_a_cut():
+    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, **{f"<0x{n:02X}>": n + 3 for n in range(256)}}
+    stream = TextStream(transformers.LlamaTokenizer(vocab=vocabulary, merges=[]))
+    text = "".join(stream.add(byte + 3) for byte in "日本".encode()[:4])
+    assert text + stream.rest() == "日\ufffd"
+
+
 def test_a_waiting_stream_leaves_gradients_and_the_model_alone():
     ids = torch.tensor([[1, 2]])
     before = tiny()(ids).logits
@@ -238,6 +245,14 @@ def test_an_intervention_equals_a_loop_with_no_cache(fields):
     [
         ({"prompts": [[1] * 25], "kind": "gpt2"}, ValueError, "too long: it has 25 tokens.*24"),
         ({"prompts": [[1], [266]]}, ValueError, "prompt 1 has the id 266"),
+        ({"prompts": {"input_ids": [[1]]}}, TypeError, "mapping"),
+        ({"prompts": [b"x"]}, TypeError, "not bytes"),
+        ({"count_prompt": "no"}, TypeError, "count_prompt"),
+        (
+            {"intervention": Intervention(mask_tokens=[[0, 999]]), "max_new_tokens": 0},
+            ValueError,
+            "999",
+        ),
         ({"prompts": [1, 2]}, TypeError, "each prompt"),
         ({"prompts": "\udc80"}, ValueError, "not valid Unicode"),
         ({"params": [GREEDY] * 2}, ValueError, "params"),
