@@ -32,6 +32,15 @@ if TYPE_CHECKING:
     )
     from atom_fast.grammar import Grammar, GrammarError, GrammarSampler, Vocabulary
     from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
+    from atom_fast.scoring import (
+        Score,
+        count_phrases,
+        merge_phrases,
+        new_tokens,
+        score,
+        sign_code,
+        token_nats,
+    )
 
 # Names load on first use, so that code which needs no tensors does not wait for torch.
 _HOMES = {
@@ -60,6 +69,13 @@ _HOMES = {
     "generate": "decoding",
     "generate_stream": "decoding",
     "generate_with_surgery": "decoding",
+    "Score": "scoring",
+    "count_phrases": "scoring",
+    "merge_phrases": "scoring",
+    "new_tokens": "scoring",
+    "score": "scoring",
+    "sign_code": "scoring",
+    "token_nats": "scoring",
 }
 
 __all__ = [
@@ -81,13 +97,20 @@ __all__ = [
     "SamplerLogitsProcessor",
     "SamplingError",
     "SamplingParams",
+    "Score",
     "Spans",
     "Vocabulary",
     "build_corpus",
+    "count_phrases",
     "generate",
     "generate_stream",
     "generate_with_surgery",
+    "merge_phrases",
+    "new_tokens",
     "sample",
+    "score",
+    "sign_code",
+    "token_nats",
 ]
 
 _load_export = lazy_exports(__name__, _HOMES)
