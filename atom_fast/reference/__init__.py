@@ -7,10 +7,17 @@ from atom_fast._lazy import lazy_exports
 if TYPE_CHECKING:
     from atom_fast.reference.atomizer import Atomizer
     from atom_fast.reference.grammar import Grammar
+    from atom_fast.reference.nats import token_nats
     from atom_fast.reference.tokenizer import AtomTokenizer
 
-__all__ = ["AtomTokenizer", "Atomizer", "Grammar"]
+__all__ = ["AtomTokenizer", "Atomizer", "Grammar", "token_nats"]
 
 __getattr__ = lazy_exports(
-    __name__, {"AtomTokenizer": "tokenizer", "Atomizer": "atomizer", "Grammar": "grammar"}
+    __name__,
+    {
+        "AtomTokenizer": "tokenizer",
+        "Atomizer": "atomizer",
+        "Grammar": "grammar",
+        "token_nats": "nats",
+    },
 )
