@@ -9,7 +9,9 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # No thread that outlives the bar.
 
 
-def byte_bar(label: str, total: int, show: bool | None, *, done: int = 0) -> "tqdm[NoReturn]":
+def progress_bar(
+    label: str, total: int, show: bool | None, *, done: int = 0, unit: str = "B"
+) -> "tqdm[NoReturn]":
     """With the rate and the time left. If `show` is None, it shows only on a terminal."""
     hidden = None if show is None else not show
-    return _Bar(desc=label, total=total, initial=done, unit="B", unit_scale=True, disable=hidden)
+    return _Bar(desc=label, total=total, initial=done, unit=unit, unit_scale=True, disable=hidden)

@@ -12,6 +12,7 @@ from atom_fast.cli.check import check
 from atom_fast.cli.corpus import corpus
 from atom_fast.cli.demo import demo
 from atom_fast.cli.generate import generate
+from atom_fast.cli.score import score
 from atom_fast.cli.verify import verify
 
 
@@ -43,4 +44,5 @@ main.add_command(check)
 main.add_command(corpus)
 main.add_command(demo)
 main.add_command(generate)
+main.add_command(score)
 main.add_command(verify)

@@ -32,10 +32,16 @@ def read_text(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def text_of(path: Path) -> Iterator[str]:
+def naming(path: Path) -> Iterator[None]:
     """Puts the file's name before any complaint about its text."""
-    text = read_text(path)
     try:
-        yield text
+        yield
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
+
+
+@contextlib.contextmanager
+def text_of(path: Path) -> Iterator[str]:
+    text = read_text(path)
+    with naming(path):
+        yield text

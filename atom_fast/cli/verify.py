@@ -15,14 +15,14 @@ def verify(folder: Path) -> None:
 
     Prints each fault, and then exits with 1.
     """
-    from atom_fast._progress import byte_bar
+    from atom_fast._progress import progress_bar
     from atom_fast.corpus._manifest import Manifest
     from atom_fast.corpus._verify import faults
 
     shards = Manifest.read(folder).shards
     ids = sum(shard.ids for shard in shards)
     found = 0
-    with byte_bar("Verifying", 2 * ids, None) as bar:
+    with progress_bar("Verifying", 2 * ids, None) as bar:
         for fault in faults(folder, bar.update):
             found += 1
             with bar.external_write_mode(sys.stdout):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from atom_fast._progress import byte_bar
+from atom_fast._progress import progress_bar
 
 Result_co = TypeVar("Result_co", covariant=True)
 
@@ -63,7 +63,7 @@ def running(
             yield result
 
     try:
-        with byte_bar(label, total, show, done=resumed) as bar:
+        with progress_bar(label, total, show, done=resumed) as bar:
             yield results()
             bar.update(total - bar.n)
     finally:

@@ -1,0 +1,160 @@
+"""`atom-fast score`: nats per character, and what new words do to it."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from atom_fast.cli._files import TEXT_FILE, naming, read_text
+from atom_fast.cli._hub import model_for_command
+from atom_fast.cli._options import model_options
+
+if TYPE_CHECKING:
+    from atom_fast.scoring import Score
+
+_INITS = ("first", "sum", "mean")
+_COLUMNS = "{:<9} {:<8} {:>9} {:>9} {:>9} {:>13}"
+
+
+class _Prior(click.ParamType):  # type: ignore[type-arg]
+    name = "none|count|QUANTILE"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value in ("none", "count"):
+            return value
+        try:
+            if 0 <= float(value) <= 1:
+                return float(value)
+        except ValueError:
+            pass
+        self.fail(f"{value!r} is not none, count or a quantile from 0 to 1", param, ctx)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("files", nargs=-1, required=True, type=TEXT_FILE)
+@model_options
+@click.option("--new-words", "words_file", type=TEXT_FILE, help="Words to add, one a line.")
+@click.option("--init", "inits", type=click.Choice(_INITS), multiple=True, default=_INITS)
+@click.option("--prior", "priors", type=_Prior(), multiple=True, default=("none", "0.5", "count"))
+@click.option(
+    "--sample",
+    "sample_files",
+    type=TEXT_FILE,
+    multiple=True,
+    help="Text to count tokens in, for the priors. Repeatable.  [default: FILES]",
+)
+@click.option("--corpus-tokens", type=int, help="Scale the counts up to a corpus of this size.")
+@click.option("--window", type=int, help="[default: the model's context, up to 2,048]")
+@click.option("--overlap", default=0, help="Tokens that a window shares with the one before.")
+@click.option("--batch-size", type=int, help="[default: as many windows as hold 2,048 tokens]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
+def score(
+    files: tuple[Path, ...],
+    model_name: str,
+    device: str,
+    words_file: Path | None,
+    inits: tuple[str, ...],
+    priors: tuple[str | float, ...],
+    sample_files: tuple[Path, ...],
+    corpus_tokens: int | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Score a model on FILES, each one text, in nats per character.
+
+    With --new-words, score it again with those words as tokens, for each --init and --prior.
+    """
+    from atom_fast import scoring
+    from atom_fast.scoring._new_tokens import pieces_of
+
+    if not words_file and (sample_files or corpus_tokens is not None):
+        raise click.UsageError("--sample and --corpus-tokens are for --new-words")
+    texts, sample, words = _texts(files), _texts(sample_files), _words(words_file)
+    model, tokenizer = model_for_command(model_name, device)
+    if words_file:
+        with naming(words_file):  # Before the wait for the baseline.
+            pieces_of(words, tokenizer)
+        if not sample and set(priors) != {"none"}:
+            click.echo(
+                "The priors count the scored text, which flatters them: see --sample.", err=True
+            )
+
+    def scores() -> Iterator[tuple[str | None, str | float | None, "Score"]]:
+        yield None, None, scoring.score(model, tokenizer, texts, **options)
+        for init, prior in dict.fromkeys(itertools.product(inits, priors)) if words else ():
+            counts: dict[str, Any] = {"sample": sample or texts, "corpus_tokens": corpus_tokens}
+            chosen = None if prior == "none" else prior
+            with scoring.new_tokens(model, tokenizer, words, init, chosen, **counts) as extended:
+                yield init, prior, scoring.score(*extended, texts, **options)
+
+    (_print_json if as_json else _print_table)(_compared(scores()))
+
+
+def _texts(paths: tuple[Path, ...]) -> list[str]:
+    texts = list(map(read_text, paths))
+    for path, text in zip(paths, texts, strict=True):
+        if not text:
+            raise ValueError(f"there is no text in {path}")
+    return texts
+
+
+def _words(path: Path | None) -> list[str]:
+    if path is None:
+        return []
+    lines = (line.strip().strip("\ufeff") for line in read_text(path).splitlines())
+    if not (words := list(filter(None, lines))):
+        raise ValueError(f"there are no words in {path}")
+    return words
+
+
+def _compared(scores: Iterator[tuple[Any, Any, "Score"]]) -> Iterator[dict[str, Any]]:
+    baseline = None
+    for init, prior, result in scores:
+        baseline = baseline or result
+        yield {
+            "init": init,
+            "prior": prior,
+            **dataclasses.asdict(result),
+            "nats_per_char": result.nats_per_char,
+            "bits_per_byte": result.bits_per_byte,
+            "change": result.nats_per_char - baseline.nats_per_char,
+            "pieces_merged": baseline.tokens - result.tokens,
+        }
+
+
+def _print_table(rows: Iterator[dict[str, Any]]) -> None:
+    for row in rows:
+        cells = [
+            row["init"],
+            row["prior"],
+            f"{row['nats_per_char']:.5f}",
+            f"{row['bits_per_byte']:.5f}",
+        ]
+        if row["init"] is None:
+            click.echo(
+                f"{row['chars']:,} characters, {row['bytes']:,} bytes, {row['tokens']:,} tokens"
+            )
+            click.echo(
+                _COLUMNS.format(
+                    "init", "prior", "nats/char", "bits/byte", "change", "pieces merged"
+                )
+            )
+            click.echo(_COLUMNS.format("baseline", "", *cells[2:], "", "").rstrip())
+        else:
+            click.echo(
+                _COLUMNS.format(*cells, f"{row['change']:+.5f}", f"{row['pieces_merged']:,}")
+            )
+
+
+def _print_json(rows: Iterator[dict[str, Any]]) -> None:
+    def plain(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    baseline, *others = ({key: plain(value) for key, value in row.items()} for row in rows)
+    click.echo(json.dumps({"baseline": baseline, "new_words": others}, indent=2))

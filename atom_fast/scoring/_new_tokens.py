@@ -1,0 +1,149 @@
+"""Adds words to a model's vocabulary, in memory and for a while."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from atom_fast.atoms import AtomTokenizer
+from atom_fast.scoring._merging_tokenizer import MergingTokenizer
+from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
+from atom_fast.scoring._texts import Texts, checked_texts, ids_of
+
+INITS = ("first", "sum", "mean")
+MAX_WORDS = 1 << 20
+
+
+@contextlib.contextmanager
+def new_tokens(
+    model: Any,
+    tokenizer: Any,
+    words: Iterable[str],
+    init: str = "mean",
+    prior: Prior = None,
+    *,
+    sample: Texts | None = None,
+    corpus_tokens: int | None = None,
+) -> Iterator[tuple[Any, MergingTokenizer]]:
+    """Gives the model with a token for each word, and a tokenizer that merges the words' pieces.
+
+    Args:
+        init: a new row is the "first" piece's row, or the "sum" or "mean" of the pieces' rows.
+        prior: None, a quantile from 0 to 1 of the existing tokens' priors, or "count".
+        sample: texts to count tokens in. "count" needs it, and so does a quantile if the model's
+            head has no bias.
+        corpus_tokens: the size of the corpus that the sample stands for. By default its own.
+    """
+    if init not in INITS:
+        raise ValueError(f"init must be 'first', 'sum' or 'mean', not {init!r}")
+    check_prior(prior)
+    embedding, head = _tables(model, tokenizer)
+    old_size, pieces = len(embedding.weight), pieces_of(words, tokenizer)
+    phrases = list(pieces.values())
+    if (highest := max(map(max, phrases))) >= old_size:
+        raise ValueError(f"the tokenizer gives the id {highest}, outside the model's {old_size:,}")
+
+    biases = np.zeros(len(phrases))
+    if head.bias is not None and prior not in (None, "count"):
+        biases += np.quantile(head.bias.detach().cpu().double().numpy(), float(prior))
+    elif prior is not None:
+        old, new = log_frequencies(sample, corpus_tokens, tokenizer, phrases, old_size)
+        biases += new if prior == "count" else np.quantile(old, float(prior))
+        if head.bias is None:  # Then rows hold the priors, and a new row comes with its pieces'.
+            biases -= [old[each[:1] if init == "first" else each].mean() for each in phrases]
+
+    with contextlib.ExitStack() as undo:
+
+        def replace(owner: Any, name: str, value: Any) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        size = old_size + len(phrases)
+        table = _with_rows(embedding.weight, phrases, init)
+        is_tied = head.weight is embedding.weight
+        replace(head, "weight", table if is_tied else _with_rows(head.weight, phrases, init))
+        replace(embedding, "weight", table)
+        if head.bias is not None or prior is not None:
+            old_biases = head.weight.new_zeros(old_size) if head.bias is None else head.bias
+            replace(head, "bias", _extended(old_biases, torch.from_numpy(biases)))
+        replace(head, "out_features", size)
+        replace(embedding, "num_embeddings", size)
+        replace(model.config.get_text_config(), "vocab_size", size)
+        yield model, MergingTokenizer(tokenizer, pieces, old_size)
+
+
+def sign_code(row: torch.Tensor, mean: torch.Tensor, projection: torch.Tensor) -> torch.Tensor:
+    """sign((row - mean) @ projection), with 0 as +1, for a table that holds sign codes.
+
+    `row` is `[..., width]`, `mean` is `[width]` and `projection` is `[width, bits]`. The result is
+    `[..., bits]`, of `row`'s type if that is floating.
+    """
+    row = torch.as_tensor(row)
+    mean, projection = (torch.as_tensor(each, device=row.device) for each in (mean, projection))
+    if projection.ndim != 2 or not row.shape[-1:] == mean.shape == projection.shape[:1]:
+        found = ", ".join(str(list(each.shape)) for each in (row, mean, projection))
+        raise ValueError(f"shapes must be [..., width], [width] and [width, bits], not {found}")
+    # In half precision, rounding would flip signs.
+    exact = torch.float64 if row.dtype == torch.float64 else torch.float32
+    projected = (row.detach().to(exact) - mean.to(exact)) @ projection.to(exact)
+    if projected.isnan().any():
+        raise ValueError("the projection gives NaN, which has no sign")
+    return torch.where(projected >= 0, 1, -1).to(row.dtype if row.is_floating_point() else exact)
+
+
+def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
+    """For each word, once, the ids that it has after a blank in running text."""
+    if isinstance(words, str):
+        raise TypeError("words must be a list of words, not one str")
+    listed = list(words)
+    if not 0 < len(listed) <= MAX_WORDS:
+        raise ValueError(f"there must be 1 to {MAX_WORDS:,} words, not {len(listed):,}")
+    for index, word in enumerate(listed):
+        if isinstance(word, str) and not word.strip():
+            raise ValueError(f"words[{index}] is empty")
+    # At the very start of a text, some tokenizers add a blank of their own.
+    lead, pieces = ids_of("a", tokenizer).tolist(), {}
+    for word in dict.fromkeys(map(str.strip, checked_texts(listed, "words"))):
+        ids = ids_of(f"a {word}", tokenizer).tolist()
+        ids = (
+            ids[len(lead) :] if ids[: len(lead)] == lead else ids_of(f" {word}", tokenizer).tolist()
+        )
+        if not ids or tokenizer.unk_token_id in ids:
+            raise ValueError(f"the tokenizer cannot spell the word {word!r:.80}")
+        if len(ids) == 1:
+            raise ValueError(f"the word {word!r:.80} is already one token, {ids[0]}")
+        pieces[word] = ids
+    return pieces
+
+
+def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Linear]:
+    if isinstance(tokenizer, AtomTokenizer) or not hasattr(model, "get_output_embeddings"):
+        raise TypeError("new_tokens needs a Hugging Face causal model and its tokenizer")
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not (
+        isinstance(embedding, torch.nn.Embedding)
+        and isinstance(head, torch.nn.Linear)
+        and all(each.weight.is_floating_point() for each in (embedding, head))
+        and not (embedding.weight.is_meta or head.weight.is_meta)
+        and len(embedding.weight) == len(head.weight)
+    ):
+        raise TypeError(
+            "new_tokens needs an embedding and a linear head with as many rows, "
+            "neither quantised nor offloaded"
+        )
+    return embedding, head
+
+
+def _with_rows(table: torch.Tensor, phrases: list[list[int]], init: str) -> torch.nn.Parameter:
+    rows = []
+    for ids in phrases:
+        pieces = table.detach()[ids].to(torch.promote_types(table.dtype, torch.float32))
+        rows.append(pieces[0] if init == "first" else getattr(pieces, init)(dim=0))
+    return _extended(table, torch.stack(rows))
+
+
+def _extended(old: torch.Tensor, new: torch.Tensor) -> torch.nn.Parameter:
+    joined = torch.cat([old.detach(), new.to(old.dtype).to(old.device)])
+    return torch.nn.Parameter(joined, old.requires_grad)

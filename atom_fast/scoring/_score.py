@@ -1,0 +1,163 @@
+"""A model's loss on whole texts, in a unit that does not depend on the vocabulary."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from atom_fast._models import context_length, forward_arguments
+from atom_fast._progress import progress_bar
+from atom_fast.sampling._values import integer
+from atom_fast.scoring._nats import token_nats
+from atom_fast.scoring._texts import Ids, Texts, checked_texts, ids_of, start_token
+
+_IGNORED = -100
+# Also the tokens in a batch. With 262,144 entries, that many rows of logits are 1 or 2 GB.
+_USUAL_WINDOW = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """Totals over all texts: `chars` are code points, and `bytes` are UTF-8's."""
+
+    __module__ = "atom_fast.scoring"
+
+    nats: float
+    chars: int
+    bytes: int
+    tokens: int
+
+    @property
+    def nats_per_char(self) -> float:
+        return self.nats / self.chars
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.nats / math.log(2) / self.bytes
+
+
+class _Window(NamedTuple):
+    ids: Ids  # The model reads all but the last, and predicts all but the first.
+    scored_before: int  # So many predictions at its start belong to the window before.
+
+
+def score(
+    model: Any,
+    tokenizer: Any,
+    texts: Texts,
+    *,
+    window: int | None = None,
+    overlap: int = 0,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Score:
+    """Scores every token of each text once: the first after a BOS, and no closing EOS.
+
+    Args:
+        model: a Hugging Face causal model, or a causal callable from int64 ids `[rows, length]`
+            to logits `[rows, length, vocabulary]`.
+        tokenizer: a Hugging Face tokenizer or an `AtomTokenizer`.
+        window: the most ids that the model reads at once. By default its context, up to 2,048.
+        overlap: how many ids of the window before each later one reads again.
+        batch_size: windows in a batch. By default, as many as hold 2,048 ids.
+        progress: whether to show a bar. None shows it on a terminal.
+    """
+    if not callable(model) or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise TypeError(f"expected a causal model or a callable, not {type(model).__name__}")
+    context = context_length(model)
+    if window is None:
+        window = min(context or _USUAL_WINDOW, _USUAL_WINDOW)
+    window = integer("window", window, 1, context or 2**31)
+    overlap = integer("overlap", overlap, 0, window - 1)
+    if batch_size is not None:
+        batch_size = integer("batch_size", batch_size, 1)
+
+    start, windows = start_token(model, tokenizer), list[_Window]()
+    chars = size = tokens = 0
+    for text in checked_texts(texts, "texts"):
+        ids = ids_of(text, tokenizer)
+        chars, size, tokens = chars + len(text), size + len(text.encode()), tokens + len(ids)
+        windows += _windows(np.insert(ids, 0, start), window, overlap)
+    _check_ids(model, windows)
+
+    nats = 0.0
+    with _evaluating(model), progress_bar("scoring", tokens, progress, unit=" tokens") as bar:
+        for batch in _batches(windows, batch_size):
+            inputs, targets = _padded(batch, start)
+            logits = _logits(model, inputs, [len(each.ids) - 1 for each in batch])
+            nats += float(token_nats(logits, targets.to(logits.device)).cpu().double().sum())
+            del logits  # Or the next batch's would be made beside them.
+            bar.update(int((targets != _IGNORED).sum()))
+    return Score(nats, chars, size, tokens)
+
+
+def _windows(ids: Ids, window: int, overlap: int) -> Iterator[_Window]:
+    done = 0
+    while done < len(ids) - 1:
+        first = max(0, done - overlap)
+        yield _Window(ids[first : first + window + 1], done - first)
+        done = first + window
+
+
+def _check_ids(model: Any, windows: list[_Window]) -> None:
+    if not windows:
+        raise ValueError("there is no text in texts: the tokenizer gives no tokens for them")
+    if hasattr(model, "get_input_embeddings"):
+        known, highest = len(model.get_input_embeddings().weight), max(w.ids.max() for w in windows)
+        if highest >= known:
+            raise ValueError(f"the tokenizer gives the id {highest}, outside the model's {known:,}")
+
+
+def _batches(windows: list[_Window], batch_size: int | None) -> Iterator[list[_Window]]:
+    """Longest first, so that there is little padding, and a lack of memory shows at once."""
+    windows, first = sorted(windows, key=lambda window: -len(window.ids)), 0
+    while first < len(windows):
+        count = batch_size or max(1, _USUAL_WINDOW // (len(windows[first].ids) - 1))
+        yield windows[first : first + count]
+        first += count
+
+
+def _padded(batch: list[_Window], padding: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """On the right, where a causal model cannot see it."""
+    shape = len(batch), len(batch[0].ids) - 1
+    inputs, targets = np.full(shape, padding, np.int64), np.full(shape, _IGNORED, np.int64)
+    for row, (ids, scored_before) in enumerate(batch):
+        inputs[row, : len(ids) - 1] = ids[:-1]
+        targets[row, scored_before : len(ids) - 1] = ids[1 + scored_before :]
+    return torch.from_numpy(inputs), torch.from_numpy(targets)
+
+
+def _logits(model: Any, inputs: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+    options: dict[str, Any] = {}
+    if isinstance(model, torch.nn.Module):
+        inputs = inputs.to(next(model.parameters(), inputs).device)
+    if hasattr(model, "prepare_inputs_for_generation"):
+        mask = torch.tensor([[1] * n + [0] * (inputs.shape[1] - n) for n in lengths])
+        offered = {"attention_mask": mask.to(inputs.device), "use_cache": False}
+        options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+    output = model(inputs, **options)
+    logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+    if not isinstance(logits, torch.Tensor):
+        raise TypeError(f"the model must return a tensor of logits, not {type(logits).__name__}")
+    if logits.shape[:-1] != inputs.shape:
+        shapes = f"{list(logits.shape)} for ids {list(inputs.shape)}"
+        raise ValueError(f"the model must return logits [rows, length, vocabulary], not {shapes}")
+    return logits
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True

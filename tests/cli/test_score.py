@@ -1,0 +1,78 @@
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from atom_fast import new_tokens, score
+from atom_fast.cli import _hub, main
+
+TEXT = "The harbourmaster saw a ferryboat.\nThe café closed."
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    return _hub.load_model()
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch, loaded):
+    monkeypatch.setattr(_hub, "load_model", lambda name: loaded)
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_bytes(TEXT.encode())
+    Path("words").write_bytes(b"harbourmaster\nferryboat\n")
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["score", "-m", _hub.MODEL, *arguments], catch_exceptions=False)
+
+
+def test_the_table_has_the_baseline_and_every_pair(loaded):
+    result = run("text", "--new-words", "words")
+    _, _, baseline, *rows = map(str.split, result.stdout.splitlines())
+    assert baseline[:2] == ["baseline", f"{score(*loaded, TEXT).nats_per_char:.5f}"]
+    pairs = [
+        [init, prior] for init in ("first", "sum", "mean") for prior in ("none", "0.5", "count")
+    ]
+    assert [row[:2] for row in rows] == pairs
+    assert {row[-1] for row in rows} == {"2"}
+    assert "flatters" in result.stderr
+
+
+def test_json_has_the_librarys_figures(loaded):
+    Path("sample").write_text("A ferryboat.")
+    options = "--init", "first", "--prior", "count", "--sample", "sample", "--corpus-tokens", "9000"
+    report = json.loads(run("text", "--new-words", "words", "--json", *options).stdout)
+    words = ["harbourmaster", "ferryboat"]
+    with new_tokens(
+        *loaded, words, "first", "count", sample="A ferryboat.", corpus_tokens=9000
+    ) as extended:
+        expected = score(*extended, TEXT)
+    (row,) = report["new_words"]
+    assert row["nats"] == expected.nats
+    assert row["change"] == expected.nats_per_char - score(*loaded, TEXT).nats_per_char
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(encoding):
+    options = "--new-words", "words", "--init", "mean", "--prior", "count", "--json"
+    clean = run("text", *options).stdout
+    Path("text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    Path("words").write_bytes("harbourmaster \r\n\r\nferryboat\r\nharbourmaster".encode(encoding))
+    assert run("text", *options).stdout == clean != ""
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("text", b"", "there is no text in text"),
+        ("text", b"a\n\xe9", "text, line 2: not UTF-8"),
+        ("words", b"\n\n", "there are no words in words"),
+        ("words", b"ferryboat\nthe", "words: the word 'the' is already one token"),
+    ],
+)
+def test_one_clear_line(name, content, message):
+    Path(name).write_bytes(content)
+    result = run("text", "--new-words", "words")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith(f"Error: {message}")
