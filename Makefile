@@ -55,10 +55,10 @@ GPU_WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
 gpu-check: gpu-build
 	$(PYTHON) -m benchmarks.kernel_resources
 	$(PYTHON) -m pytest -q $(GPU_WORKERS) -k 'triton or cuda or kernels' \
-		tests/kernels tests/sampling tests/test_docs.py
+		tests/kernels tests/sampling tests/scoring/test_nats.py tests/test_docs.py
 	mkdir -p $(RESULTS)
-	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py --benchmark-quiet \
-		--benchmark-json $(RESULTS)/gpu.json; \
+	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py benchmarks/test_nats.py::test_cuda \
+		--benchmark-quiet --benchmark-json $(RESULTS)/gpu.json; \
 		status=$$?; $(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json && exit $$status
 
 # Without torch's cache each tensor is an allocation of its own, so a stray access shows.
@@ -67,7 +67,7 @@ gpu-sanitize: gpu-build
 	for tool in $(GPU_TOOLS); do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 		$(PYTHON) -m pytest -q -k 'kernels or triton' tests/kernels/test_paths.py \
-		tests/kernels/test_launches.py tests/sampling/test_agreement.py \
+		tests/kernels/test_launches.py tests/sampling/test_agreement.py tests/scoring/test_nats.py \
 		--deselect tests/sampling/test_agreement.py::test_fewer || exit; \
 	done
 

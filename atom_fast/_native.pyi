@@ -116,6 +116,18 @@ class IdStream:
     @property
     def markers(self) -> list[int]: ...
 
+# `logits` is an address. The offsets of its rows and the stride are in elements.
+def token_nats(
+    logits: int,
+    type: int,
+    vocab_size: int,
+    token_stride: int,
+    offsets: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    out: NDArray[np.float32],
+    threads: int,
+) -> None: ...
+
 class Network:
     is_empty: bool
     def __init__(

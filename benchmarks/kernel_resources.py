@@ -16,14 +16,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from atom_fast.kernels.variants import Tiles, Variant, variant
+from atom_fast.kernels import nats, variants
 
 ARCHITECTURES = (80, 90)
 DTYPES = ("float32", "float16", "bfloat16")
+HOMES = {name: module for module in (variants, nats) for name in module.Variant._fields}
 
 
 def inspect_kernel(name: str, arch: int, dtype: str, aligned: bool) -> dict[str, object]:
-    kernel = getattr(variant(getattr(torch, dtype), aligned, Tiles(), None), name)
+    home = HOMES[name]
+    kernel = getattr(home.variant(getattr(torch, dtype), aligned, home.Tiles(), None), name)
     compiled = kernel.compile(GPUTarget("cuda", arch, 32))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -55,7 +57,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    wanted = itertools.product(Variant._fields, options.arch, options.dtype, (True, False))
+    wanted = itertools.product(HOMES, options.arch, options.dtype, (True, False))
     with ProcessPoolExecutor(options.jobs) as pool:
         found = list(pool.map(inspect_kernel, *zip(*wanted, strict=True)))
     if options.json:

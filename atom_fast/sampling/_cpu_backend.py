@@ -5,7 +5,7 @@ import torch
 from atom_fast._native import SamplerTables
 from atom_fast.sampling._row_state import RowState
 
-_FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in float_types.h
+FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # as in float_types.h
 
 # rows; the logits' address, type and two strides; the bitmask's address, row stride and words (-1
 # for none); the addresses of the slots and of the status; threads.
@@ -50,7 +50,7 @@ class CpuBackend:
         return (
             rows,
             logits.data_ptr(),
-            _FLOAT_TYPES[logits.dtype],
+            FLOAT_TYPES[logits.dtype],
             row_stride,
             token_stride,
             0 if bitmask is None else bitmask.data_ptr(),

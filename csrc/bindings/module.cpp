@@ -5,6 +5,7 @@
 
 #include "bindings/atoms.h"
 #include "bindings/grammar.h"
+#include "bindings/nats.h"
 #include "bindings/sampling.h"
 #include "simd/isa.h"
 
@@ -30,6 +31,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace atom_fast::bindings;
   bind_isa(module);
   bind_sampling(module);
+  bind_nats(module);
   bind_atoms(module);
   bind_grammar(module);
 }

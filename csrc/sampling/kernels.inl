@@ -9,6 +9,7 @@ namespace {
 // clang-format off: each part needs those above it.
 #include "simd/floats.inl"
 #include "simd/compress.inl"
+#include "simd/total.inl"
 #include "sampling/scores.inl"
 #include "sampling/weights.inl"
 #include "sampling/select.inl"

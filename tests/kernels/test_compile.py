@@ -22,12 +22,13 @@ def test_every_variant_compiles_well(arch, dtype):
     )
     assert result.returncode == 0, result.stderr
     found = {(each["kernel"], each["aligned"]): each for each in json.loads(result.stdout)}
-    assert len(found) == 8
+    assert len(found) == 12
     assert {name: each["spilled_bytes"] for name, each in found.items()} == dict.fromkeys(found, 0)
 
-    # Only the logits are loaded as vectors in the scan.
-    assert "ld.global.v4.b32" in found["scan", True]["instructions"]
-    assert "ld.global.v4.b32" not in found["scan", False]["instructions"]
+    # Only the logits are loaded as vectors in the full passes.
+    for name in ("scan", "summarize"):
+        assert "ld.global.v4.b32" in found[name, True]["instructions"]
+        assert "ld.global.v4.b32" not in found[name, False]["instructions"]
 
     for aligned in (True, False):
         arithmetic = {

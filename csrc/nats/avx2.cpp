@@ -1,0 +1,10 @@
+#include "nats/kernels.h"
+
+#ifdef ATOM_FAST_X86
+#define ATOM_FAST_VECTOR_BYTES 32
+ATOM_FAST_BEGIN_AVX2
+namespace atom_fast::nats::avx2 {
+#include "nats/kernels.inl"
+}
+ATOM_FAST_END_AVX2
+#endif

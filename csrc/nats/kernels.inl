@@ -1,0 +1,105 @@
+// A row's best logit and its mass, from one pass over memory.
+//
+// The row is taken in blocks that stay in the first cache. Each is read for its best logit, and
+// again for exponentials relative to the best so far. When that rises, the sum so far is scaled
+// down. Sums have one order, the same for every width of vector.
+
+namespace {
+
+#include "simd/floats.inl"
+#include "simd/total.inl"
+
+using Type = simd::FloatType;
+
+// A group is added as a tree of floats, and the groups in double, so a long tail is not lost.
+constexpr int kTerms = 8;
+constexpr int kGroup = kTerms * Total::kStride;
+constexpr int kBlock = 32 * kGroup;
+constexpr int kCacheLine = 64;
+constexpr float kLog2E = 1.44269504f;
+
+// NaN if any logit is.
+template <Type kType>
+float best_of(const char* block, int count) {
+  constexpr int kBytes = simd::size_of(kType);
+  Floats best = splat(-INFINITY);
+  Ints nans = {};
+  for (int first = 0; first < count; first += kTerms * kLanes) {
+    Floats logits[kTerms];
+    for (int term = 0; term < kTerms; ++term) {
+      logits[term] = load_widened<kType>(block + (first + term * kLanes) * kBytes);
+    }
+    for (int term = 0; term < kTerms; term += 2) nans |= either_nan(logits[term], logits[term + 1]);
+    best = larger(fold_vectors<kTerms>(logits, Largest{}), best);
+  }
+  return lane_bits(nans) ? NAN : fold_lanes(best, Largest{});
+}
+
+// Memory is idle while the exponentials run, so the `upcoming` block is fetched meanwhile.
+template <Type kType>
+double weigh(const char* block, int count, float best, const char* upcoming) {
+  constexpr int kBytes = simd::size_of(kType);
+  Total total;
+  for (int first = 0; first < count; first += kGroup) {
+    for (int line = 0; line < kGroup * kBytes; line += kCacheLine) {
+      __builtin_prefetch(upcoming + first * kBytes + line);
+    }
+    for (int position = 0; position < Total::kStride; position += kLanes) {
+      Floats weights[kTerms];
+      for (int term = 0; term < kTerms; ++term) {
+        const char* from = block + (first + term * Total::kStride + position) * kBytes;
+        weights[term] = exp2_lanes((load_widened<kType>(from) - best) * kLog2E);
+      }
+      total.add(position, fold_vectors<kTerms>(weights, Sum{}));
+    }
+  }
+  return total.value();
+}
+
+// Copies logits side by side, and fills their last group with -inf. Returns the new count.
+template <Type kType>
+int gather(const char* from, std::ptrdiff_t step, int count, char* to) {
+  constexpr int kBytes = simd::size_of(kType);
+  constexpr std::uint32_t kNothing =  // its low bytes, which come first on every target
+      kType == Type::kFloat32 ? 0xFF800000 : (kType == Type::kFloat16 ? 0xFC00 : 0xFF80);
+  if (step == kBytes) {
+    std::memcpy(to, from, count * kBytes);
+  } else {
+    for (int index = 0; index < count; ++index) {
+      std::memcpy(to + index * kBytes, from + index * step, kBytes);
+    }
+  }
+  for (; count % kGroup; ++count) std::memcpy(to + count * kBytes, &kNothing, kBytes);
+  return count;
+}
+
+template <Type kType>
+Mass mass_as(const Row& row) {
+  constexpr int kBytes = simd::size_of(kType);
+  char gathered[kBlock * kBytes];
+  Mass mass{-INFINITY, 0};
+  for (std::ptrdiff_t first = 0; first < row.size; first += kBlock) {
+    int count = std::min<std::ptrdiff_t>(kBlock, row.size - first);
+    const char* block = row.first + first * row.step;
+    const bool in_place = row.step == kBytes && count % kGroup == 0;
+    if (!in_place) {
+      count = gather<kType>(block, row.step, count, gathered);
+      block = gathered;
+    }
+    const float best = best_of<kType>(block, count);
+    if (!(best < INFINITY)) return {NAN, 0};
+    if (best == -INFINITY) continue;
+    if (best > mass.best) mass = {best, mass.total * std::exp(double(mass.best) - best)};
+    const bool followed = in_place && first + 2 * kBlock <= row.size;
+    mass.total += weigh<kType>(block, count, mass.best, followed ? block + kBlock * kBytes : block);
+  }
+  return mass;
+}
+
+}  // namespace
+
+Mass mass_of(const Row& row) {
+  if (row.type == Type::kFloat32) return mass_as<Type::kFloat32>(row);
+  if (row.type == Type::kFloat16) return mass_as<Type::kFloat16>(row);
+  return mass_as<Type::kBfloat16>(row);
+}
