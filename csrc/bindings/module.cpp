@@ -6,6 +6,7 @@
 #include "bindings/atoms.h"
 #include "bindings/grammar.h"
 #include "bindings/nats.h"
+#include "bindings/phrases.h"
 #include "bindings/sampling.h"
 #include "simd/isa.h"
 
@@ -34,4 +35,5 @@ PYBIND11_MODULE(_native, module) {
   bind_nats(module);
   bind_atoms(module);
   bind_grammar(module);
+  bind_phrases(module);
 }
