@@ -82,7 +82,7 @@ sanitize: $(VENV)/ready $(CHECKS:%=build/sanitize/%)
 	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -n 2 --capture=sys -k 'not triton' \
-		tests/atoms tests/grammar tests/sampling
+		tests/atoms tests/grammar tests/sampling tests/scoring/test_nats.py tests/scoring/test_phrases.py
 
 neon-check: $(CHECKS:%=build/neon/%)
 	for check in $^; do $(ARM_RUN) $$check || exit; done
