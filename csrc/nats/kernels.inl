@@ -18,19 +18,45 @@ constexpr int kBlock = 32 * kGroup;
 constexpr int kCacheLine = 64;
 constexpr float kLog2E = 1.44269504f;
 
+// One degree less than exp2_series, and in three parts that do not wait for each other: the wait is
+// what limits the loop. The fit is within a relative 1e-7 before rounding.
+inline Floats short_series(Floats rest) {
+  const Floats square = rest * rest;
+  const Floats high = 0.00132647291f * rest + 0.00967151264f;
+  const Floats middle = 0.0555073374f * rest + 0.240222421f;
+  return (high * square + middle) * square + (0.693146978f * rest + 1.0f);
+}
+
+// The logits of a group that go to the running sums from `position` on.
+template <Type kType>
+inline void load_terms(const char* group, int position, Floats (&terms)[kTerms]) {
+  if constexpr (kType == Type::kBfloat16) {
+    // Neighbours share a lane, so widening takes no shuffle.
+    for (int pair = 0; pair < kTerms / 2; ++pair) {
+      const Uints both = load_lanes<Uints>(group + (pair * Total::kStride + position) * 4);
+      terms[2 * pair] = Floats(both << 16);
+      terms[2 * pair + 1] = Floats(both & 0xFFFF0000);
+    }
+  } else {
+    for (int term = 0; term < kTerms; ++term) {
+      const int first = term * Total::kStride + position;
+      terms[term] = load_widened<kType>(group + first * simd::size_of(kType));
+    }
+  }
+}
+
 // NaN if any logit is.
 template <Type kType>
 float best_of(const char* block, int count) {
-  constexpr int kBytes = simd::size_of(kType);
   Floats best = splat(-INFINITY);
   Ints nans = {};
-  for (int first = 0; first < count; first += kTerms * kLanes) {
-    Floats logits[kTerms];
-    for (int term = 0; term < kTerms; ++term) {
-      logits[term] = load_widened<kType>(block + (first + term * kLanes) * kBytes);
+  for (int first = 0; first < count; first += kGroup) {
+    for (int position = 0; position < Total::kStride; position += kLanes) {
+      Floats terms[kTerms];
+      load_terms<kType>(block + first * simd::size_of(kType), position, terms);
+      for (int term = 0; term < kTerms; term += 2) nans |= either_nan(terms[term], terms[term + 1]);
+      best = larger(fold_vectors<kTerms>(terms, Largest{}), best);
     }
-    for (int term = 0; term < kTerms; term += 2) nans |= either_nan(logits[term], logits[term + 1]);
-    best = larger(fold_vectors<kTerms>(logits, Largest{}), best);
   }
   return lane_bits(nans) ? NAN : fold_lanes(best, Largest{});
 }
@@ -45,12 +71,10 @@ double weigh(const char* block, int count, float best, const char* upcoming) {
       __builtin_prefetch(upcoming + first * kBytes + line);
     }
     for (int position = 0; position < Total::kStride; position += kLanes) {
-      Floats weights[kTerms];
-      for (int term = 0; term < kTerms; ++term) {
-        const char* from = block + (first + term * Total::kStride + position) * kBytes;
-        weights[term] = exp2_lanes((load_widened<kType>(from) - best) * kLog2E);
-      }
-      total.add(position, fold_vectors<kTerms>(weights, Sum{}));
+      Floats terms[kTerms];
+      load_terms<kType>(block + first * kBytes, position, terms);
+      for (Floats& term : terms) term = exp2_lanes<0, short_series>((term - best) * kLog2E);
+      total.add(position, fold_vectors<kTerms>(terms, Sum{}));
     }
   }
   return total.value();

@@ -167,19 +167,24 @@ inline float fold_lanes(Floats lanes, Join join) {
   return fold_each(copies, join)[0];
 }
 
-// 2 ** (power + kShift) within a relative 1.1e-7, for results up to 2 ** 127. It is 0 for NaN and
-// where it would be subnormal. No fused multiply-add, which the baseline lacks.
-template <int kShift = 0>
-inline Floats exp2_lanes(Floats power) {
-  // Adding this rounds to a whole number, and leaves the result's biased exponent in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127 + kShift;
-  power = larger(power, splat(-127 - kShift));
-  const Floats rounded = power + kRounder, rest = power - (rounded - kRounder);
-  // A minimax fit on [-1/2, 1/2].
+// A minimax fit of 2 ** rest on [-1/2, 1/2], within a relative 1.1e-7 as it is rounded here. No
+// fused multiply-add, which the baseline lacks.
+inline Floats exp2_series(Floats rest) {
   Floats series = 0.00015353362f * rest + 0.0013398875f;
   series = series * rest + 0.00961843692f;
   series = series * rest + 0.0555033237f;
   series = series * rest + 0.240226477f;
   series = series * rest + 0.693147182f;
-  return (series * rest + 1.0f) * Floats(Uints(rounded) << 23);
+  return series * rest + 1.0f;
+}
+
+// 2 ** (power + kShift), as close as the series is, for results up to 2 ** 127. It is 0 for NaN and
+// where it would be subnormal.
+template <int kShift = 0, Floats kSeries(Floats) = exp2_series>
+inline Floats exp2_lanes(Floats power) {
+  // Adding this rounds to a whole number, and leaves the result's biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127 + kShift;
+  power = larger(power, splat(-127 - kShift));
+  const Floats rounded = power + kRounder, rest = power - (rounded - kRounder);
+  return kSeries(rest) * Floats(Uints(rounded) << 23);
 }
