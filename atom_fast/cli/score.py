@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from atom_fast.cli._files import TEXT_FILE, naming, read_text
 from atom_fast.cli._hub import model_for_command
@@ -73,8 +74,10 @@ def score(
     from atom_fast import scoring
     from atom_fast.scoring._new_tokens import pieces_of
 
-    if not words_file and (sample_files or corpus_tokens is not None):
-        raise click.UsageError("--sample and --corpus-tokens are for --new-words")
+    source = click.get_current_context().get_parameter_source
+    for_words = ("inits", "priors", "sample_files", "corpus_tokens")
+    if not words_file and ParameterSource.COMMANDLINE in map(source, for_words):
+        raise click.UsageError("--init, --prior, --sample and --corpus-tokens need --new-words")
     texts, sample, words = _texts(files), _texts(sample_files), _words(words_file)
     model, tokenizer = model_for_command(model_name, device)
     if words_file:

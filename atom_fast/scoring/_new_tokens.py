@@ -10,7 +10,7 @@ import torch
 from atom_fast.atoms import AtomTokenizer
 from atom_fast.scoring._merging_tokenizer import MergingTokenizer
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
-from atom_fast.scoring._texts import Texts, checked_texts, ids_of
+from atom_fast.scoring._texts import Texts, check_tokenizer, checked_texts, ids_of
 
 INITS = ("first", "sum", "mean")
 MAX_WORDS = 1 << 20
@@ -53,6 +53,7 @@ def new_tokens(
         biases += new if prior == "count" else np.quantile(old, float(prior))
         if head.bias is None:  # Then rows hold the priors, and a new row comes with its pieces'.
             biases -= [old[each[:1] if init == "first" else each].mean() for each in phrases]
+            biases /= _logit_scale(model.config.get_text_config())
 
     with contextlib.ExitStack() as undo:
 
@@ -70,7 +71,9 @@ def new_tokens(
             replace(head, "bias", _extended(old_biases, torch.from_numpy(biases)))
         replace(head, "out_features", size)
         replace(embedding, "num_embeddings", size)
-        replace(model.config.get_text_config(), "vocab_size", size)
+        for owner in (model.config.get_text_config(), *model.modules()):
+            if getattr(owner, "vocab_size", None) == old_size:
+                replace(owner, "vocab_size", size)
         yield model, MergingTokenizer(tokenizer, pieces, old_size)
 
 
@@ -97,7 +100,7 @@ def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
     """For each word, once, the ids that it has after a blank in running text."""
     if isinstance(words, str):
         raise TypeError("words must be a list of words, not one str")
-    listed = list(words)
+    listed = [word.replace("\ufeff", "") if isinstance(word, str) else word for word in words]
     if not 0 < len(listed) <= MAX_WORDS:
         raise ValueError(f"there must be 1 to {MAX_WORDS:,} words, not {len(listed):,}")
     for index, word in enumerate(listed):
@@ -119,6 +122,7 @@ def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
 
 
 def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Linear]:
+    check_tokenizer(tokenizer)
     if isinstance(tokenizer, AtomTokenizer) or not hasattr(model, "get_output_embeddings"):
         raise TypeError("new_tokens needs a Hugging Face causal model and its tokenizer")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -134,6 +138,13 @@ def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Li
             "neither quantised nor offloaded"
         )
     return embedding, head
+
+
+def _logit_scale(config: Any) -> float:
+    """What the model multiplies its head's output by."""
+    if config.model_type.startswith("granite"):
+        return 1 / float(getattr(config, "logits_scaling", 1))
+    return float(getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1))
 
 
 def _with_rows(table: torch.Tensor, phrases: list[list[int]], init: str) -> torch.nn.Parameter:

@@ -39,6 +39,8 @@ def log_frequencies(
     counts[:old_size] = np.bincount(ids)[:old_size]
     counts[old_size:] = count_phrases(ids, phrases)
     seen = max(1, len(ids) - len(texts))
-    total = seen if corpus_tokens is None else integer("corpus_tokens", corpus_tokens, seen, 2**62)
+    total = seen if corpus_tokens is None else integer("corpus_tokens", corpus_tokens, 1, 2**62)
+    if total < seen:
+        raise ValueError(f"corpus_tokens is {total:,}, but the sample alone has {seen:,} tokens")
     priors = np.log((counts * (total / seen) + 1) / (total + len(counts)))
     return priors[:old_size], priors[old_size:]

@@ -13,7 +13,7 @@ from atom_fast._models import context_length, forward_arguments
 from atom_fast._progress import progress_bar
 from atom_fast.sampling._values import integer
 from atom_fast.scoring._nats import token_nats
-from atom_fast.scoring._texts import Ids, Texts, checked_texts, ids_of, start_token
+from atom_fast.scoring._texts import Ids, Texts, check_tokenizer, checked_texts, ids_of, start_token
 
 _IGNORED = -100
 # Also the tokens in a batch. With 262,144 entries, that many rows of logits are 1 or 2 GB.
@@ -68,6 +68,7 @@ def score(
     """
     if not callable(model) or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise TypeError(f"expected a causal model or a callable, not {type(model).__name__}")
+    check_tokenizer(tokenizer)
     context = context_length(model)
     if window is None:
         window = min(context or _USUAL_WINDOW, _USUAL_WINDOW)

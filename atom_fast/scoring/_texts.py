@@ -12,6 +12,12 @@ Texts = str | Iterable[str]
 Ids = NDArray[np.int32]
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if not (isinstance(tokenizer, AtomTokenizer) or hasattr(tokenizer, "eos_token_id")):
+        kind = type(tokenizer).__name__
+        raise TypeError(f"tokenizer must be Hugging Face's or an AtomTokenizer, not {kind}")
+
+
 def checked_texts(texts: Texts, name: str) -> Iterator[str]:
     """Those that are not empty. Raises at the end if there was none."""
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | dict):

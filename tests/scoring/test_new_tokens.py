@@ -61,7 +61,7 @@ def test_everything_is_put_back_after_an_error(tokenizer, kind):
 
 def test_words_are_merged_wherever_they_occur_and_scored(tokenizer):
     model = tiny()
-    with new_tokens(model, tokenizer, [*WORDS, " ferryboat\r"]) as (model, merging):
+    with new_tokens(model, tokenizer, [*WORDS, "\ufeff ferryboat\r"]) as (model, merging):
         ids = merging.encode(TEXT)
         assert [token - SIZE for token in ids if token >= SIZE] == [0, 1, 0]
         assert (merging.decode(torch.tensor(ids)), len(merging)) == (TEXT, SIZE + 2)
@@ -115,6 +115,24 @@ def test_priors_on_a_head_with_none(tokenizer, init):
         assert added_by("gpt2", tokenizer, init, prior, sample=sample)[1] == pytest.approx(
             expected, abs=1e-5
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("granite", {"logits_scaling": 8}), ("cohere", {}), ("mixtral", {"num_local_experts": 2})],
+)
+def test_a_prior_moves_the_logit_alike_on_any_head(tokenizer, kind, options):
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": SIZE}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(kind, **shape, **heads, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    counts = {"sample": TEXT, "corpus_tokens": 10**6}
+    with new_tokens(model, tokenizer, WORDS):
+        plain, ids = last_logits(model), torch.tensor([[1, SIZE]])
+        assert model(ids, labels=ids).loss.isfinite()
+    with new_tokens(model, tokenizer, WORDS, prior=0.5, **counts):
+        added = (last_logits(model) - plain)[SIZE:].tolist()
+    assert added == pytest.approx(added_by("gpt2", tokenizer, "mean", 0.5, **counts), abs=1e-4)
 
 
 @pytest.mark.parametrize(

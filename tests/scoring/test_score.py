@@ -106,6 +106,7 @@ def test_windows_go_in_batches(capsys):
         ({"texts": "a\ud800"}, ValueError, "lone surrogate"),
         ({"window": 4, "overlap": 4}, ValueError, "overlap"),
         ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"tokenizer": "gpt2"}, TypeError, "tokenizer must be"),
         ({"model": "gpt2"}, TypeError, "callable"),
         ({"model": lambda ids: summing(ids)[:, -1]}, ValueError, "rows, length, vocabulary"),
         ({"model": lambda ids: summing(ids)[..., :256]}, ValueError, "264"),
