@@ -24,8 +24,10 @@ lint: $(VENV)/ready
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 
+# The editable install has just built it, which setuptools would not notice.
 build: $(VENV)/ready
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	[ -z "$$(find csrc setup.py -newer atom_fast/_native.*.so 2>&1)" ] || \
+		$(BIN)/python setup.py --quiet build_ext --inplace
 
 $(VENV)/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -16,8 +16,8 @@ def check_tensor(
     name: str,
     value: Any,
     types: Collection[torch.dtype],
-    dimensions: int,
-    device: torch.device | None,
+    dimensions: int | None = None,
+    device: torch.device | None = None,
 ) -> torch.Size:
     """Returns the shape."""
     if not isinstance(value, torch.Tensor):
@@ -29,7 +29,7 @@ def check_tensor(
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the sampler is on {device}")
     shape = value.shape
-    if len(shape) != dimensions:
+    if len(shape) != dimensions and dimensions is not None:
         raise ValueError(f"{name} must have {dimensions} dimensions, not shape {list(shape)}")
     return shape
 

@@ -1,13 +1,12 @@
 """`token_nats`: its checks, and the choice of backend."""
 
-from collections.abc import Collection
-
 import torch
 
 from atom_fast import _native
 from atom_fast.reference import nats as reference
 from atom_fast.sampling._backend import choose_backend
 from atom_fast.sampling._cpu_backend import FLOAT_TYPES
+from atom_fast.sampling._tensors import check_tensor
 
 _LOGIT_TYPES = (*FLOAT_TYPES, torch.float64)
 _TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint16, torch.uint8)
@@ -67,8 +66,8 @@ def _row_offsets(logits: torch.Tensor) -> torch.Tensor:
 
 
 def _check_tensors(logits: torch.Tensor, targets: torch.Tensor) -> None:
-    _check_type("logits", logits, _LOGIT_TYPES)
-    _check_type("targets", targets, _TARGET_TYPES)
+    check_tensor("logits", logits, _LOGIT_TYPES)
+    check_tensor("targets", targets, _TARGET_TYPES)
     if logits.ndim == 0 or logits.shape[:-1] != targets.shape:
         raise ValueError(
             "logits must have the shape of targets and then the vocabulary's size, "
@@ -76,15 +75,6 @@ def _check_tensors(logits: torch.Tensor, targets: torch.Tensor) -> None:
         )
     if logits.device != targets.device:
         raise ValueError(f"logits is on {logits.device}, but targets is on {targets.device}")
-
-
-def _check_type(name: str, value: object, types: Collection[torch.dtype]) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} must be a torch tensor, not {type(value).__name__}")
-    if value.dtype not in types:
-        raise TypeError(f"{name} must be {' or '.join(map(str, types))}, not {value.dtype}")
-    if value.layout is not torch.strided or value.is_nested:
-        raise TypeError(f"{name} must be a dense tensor")
 
 
 def _check_range(targets: torch.Tensor, vocab_size: int) -> None:
