@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from atom_fast._models import context_length, forward_arguments
-from atom_fast.atoms import AtomTokenizer
+from atom_fast._models import context_length, forward_arguments, prompt_ids
 
 Prompts = str | Sequence[str | Sequence[int] | torch.Tensor]
 
@@ -43,9 +42,7 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
             prompt.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"a prompt is not valid Unicode at character {error.start}") from None
-        if isinstance(tokenizer, AtomTokenizer):
-            return tokenizer.encode_open(prompt)[0]
-        return list(tokenizer.encode(prompt, verbose=False))
+        return prompt_ids(tokenizer, prompt)
     if isinstance(prompt, bytes | bytearray):
         raise TypeError("each prompt must be a str or a list of ids, not bytes")
     try:

@@ -1,6 +1,5 @@
 """A model's loss on whole texts, in a unit that does not depend on the vocabulary."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from atom_fast._models import context_length, forward_arguments
+from atom_fast._models import context_length, evaluating, forward_arguments
 from atom_fast._progress import progress_bar
 from atom_fast.sampling._values import integer
 from atom_fast.scoring._nats import token_nats
@@ -86,7 +85,7 @@ def score(
     _check_ids(model, windows)
 
     nats = 0.0
-    with _evaluating(model), progress_bar("scoring", tokens, progress, unit=" tokens") as bar:
+    with evaluating(model), progress_bar("scoring", tokens, progress, unit=" tokens") as bar:
         for batch in _batches(windows, batch_size):
             inputs, targets = _padded(batch, start)
             logits = _logits(model, inputs, [len(each.ids) - 1 for each in batch])
@@ -148,17 +147,3 @@ def _logits(model: Any, inputs: torch.Tensor, lengths: list[int]) -> torch.Tenso
         shapes = f"{list(logits.shape)} for ids {list(inputs.shape)}"
         raise ValueError(f"the model must return logits [rows, length, vocabulary], not {shapes}")
     return logits
-
-
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    training = [module for module in modules if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True

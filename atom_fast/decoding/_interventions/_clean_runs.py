@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atom_fast.atoms import AtomTokenizer
+from atom_fast._models import context_length, evaluating, prompt_ids
 from atom_fast.decoding._interventions._anatomy import Anatomy, check_index
 from atom_fast.decoding._interventions._json import shown
 
@@ -32,14 +32,10 @@ class CleanRuns:
     def _encode(self, where: str, prompt: str) -> list[int]:
         if self._tokenizer is None:
             raise ValueError(f"{where} is a prompt, so apply needs the tokenizer")
-        if isinstance(self._tokenizer, AtomTokenizer):
-            # As generate reads a prompt: encode() would close the text.
-            ids = self._tokenizer.encode_open(prompt)[0]
-        else:
-            ids = list(self._tokenizer.encode(prompt, verbose=False))
+        ids = prompt_ids(self._tokenizer, prompt)
         if not ids:
             raise ValueError(f"{where}: the prompt {shown(prompt)} has no tokens")
-        limit = getattr(self._anatomy.config, "max_position_embeddings", None)
+        limit = context_length(self._anatomy.model)
         if limit is not None and len(ids) > limit:
             raise ValueError(f"{where} has {len(ids):,} tokens, and the model takes {limit:,}")
         check_index(where, "token", max(ids), self._anatomy.config.vocab_size)
@@ -53,11 +49,7 @@ class CleanRuns:
             found[module] = (values[0] if isinstance(values, tuple) else values)[0].clone()
 
         model = self._anatomy.model
-        with ExitStack() as undo, torch.no_grad():
-            # Dropout would make the run random, and would move the caller's generator.
-            for module in model.modules():
-                undo.callback(setattr, module, "training", module.training)
-                module.training = False
+        with ExitStack() as undo, evaluating(model):
             for module in wanted:
                 undo.enter_context(module.register_forward_hook(keep))
             tokens = torch.tensor([ids], device=model.device)
