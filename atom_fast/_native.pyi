@@ -4,7 +4,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from typing_extensions import Buffer
+
+from atom_fast._contract.request import Request
 
 def available_isas() -> list[str]: ...
 def active_isa() -> str: ...
@@ -24,16 +27,7 @@ class SamplerTables:
         entries: NDArray[np.int32],
         /,
     ) -> None: ...
-    def step(
-        self,
-        inputs: tuple[int, ...],
-        tokens: int,
-        token_stride: int,
-        logprobs: int,
-        logprob_stride: int,
-        /,
-    ) -> bool: ...
-    def probabilities(self, inputs: tuple[int, ...], out: int, /) -> bool: ...
+    def run(self, request: Request, logit_type: int, status: Tensor, threads: int, /) -> bool: ...
 
 _T = TypeVar("_T")
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from atom_fast import SamplingParams
-from atom_fast._rows import WORD
+from atom_fast._base.bitmask import WORD
 from atom_fast.reference.sampler import allowed_tokens
 
 LLAMA_VARIABLE = "ATOM_FAST_LLAMA_LIBRARY"

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from atom_fast import Sampler, SamplingParams
-from atom_fast._rows import words_for
+from atom_fast._base.bitmask import words_for
 from benchmarks.harness import Target, at_least, at_most, measure
 from benchmarks.logits import ModelUnavailable, make_logits
 from benchmarks.peers import LlamaChain, PeerUnavailable, TransformersChain

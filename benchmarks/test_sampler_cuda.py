@@ -9,7 +9,7 @@ import torch
 from torch._inductor.exc import InductorError
 
 from atom_fast import Sampler, SamplingParams
-from atom_fast._rows import words_for
+from atom_fast._base.bitmask import words_for
 from benchmarks.harness import Target, measure, within_microseconds
 from benchmarks.logits import ModelUnavailable, make_logits
 from benchmarks.peers import PeerUnavailable, TransformersChain

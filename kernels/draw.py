@@ -7,11 +7,11 @@ from atom_fast.kernels.edge import best_scores, word_masses
 from atom_fast.kernels.noise import Dice, waits
 from atom_fast.kernels.ranking import LOWEST, fixed, key_token, make_key, weight, word_sums
 from atom_fast.kernels.selection import Softmax
-from atom_fast.kernels.workspace import INF, WORD, Row, word_scores
+from atom_fast.kernels.workspace import INF, WORD, RowScratch, word_scores
 
 
 @triton.jit
-def kept_scores(row: Row, words: tl.tensor, live: tl.tensor, edge: tl.tensor) -> tl.tensor:
+def kept_scores(row: RowScratch, words: tl.tensor, live: tl.tensor, edge: tl.tensor) -> tl.tensor:
     scores = word_scores(row, words, live)
     keys = make_key(scores, words[:, None] * WORD + tl.arange(0, WORD)[None, :])
     return tl.where(keys >= edge, scores, -INF)
@@ -19,7 +19,7 @@ def kept_scores(row: Row, words: tl.tensor, live: tl.tensor, edge: tl.tensor) ->
 
 @triton.jit
 def race_all_words(
-    row: Row, softmax: Softmax, dice: Dice, BLOCK: tl.constexpr
+    row: RowScratch, softmax: Softmax, dice: Dice, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The winning word and the total mass of a row with no filter, from the summaries alone."""
     leaders, totals = tl.full((BLOCK,), LOWEST, tl.int64), tl.zeros((BLOCK,), tl.int64)
@@ -33,7 +33,7 @@ def race_all_words(
 
 @triton.jit
 def race_listed_words(
-    row: Row,
+    row: RowScratch,
     listed: tl.tensor,
     count: tl.tensor,
     edge: tl.tensor,
@@ -54,7 +54,7 @@ def race_listed_words(
 
 @triton.jit
 def race_tokens(
-    row: Row, word: tl.tensor, edge: tl.tensor, softmax: Softmax, dice: Dice
+    row: RowScratch, word: tl.tensor, edge: tl.tensor, softmax: Softmax, dice: Dice
 ) -> tuple[tl.tensor, tl.tensor]:
     """The word's winning token and its score."""
     words = word + tl.zeros((1,), tl.int32)
@@ -66,7 +66,7 @@ def race_tokens(
 
 
 @triton.jit
-def best_token(row: Row, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def best_token(row: RowScratch, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     word = row.words
     for start in range(0, row.words, BLOCK):
         block = start + tl.arange(0, BLOCK)

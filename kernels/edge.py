@@ -13,7 +13,7 @@ import triton.language as tl
 from atom_fast.kernels.lists import append, append_indices, by_words
 from atom_fast.kernels.ranking import LOWEST, UNIT, fixed, key_score, make_key, score_floor, weight
 from atom_fast.kernels.selection import Softmax, mass_from, select, select_top_k_and_nucleus, share
-from atom_fast.kernels.workspace import INF, WORD, Row, double_field, int_field, word_scores
+from atom_fast.kernels.workspace import INF, WORD, RowScratch, double_field, int_field, word_scores
 
 # A guess at how many of a word's tokens lie just under the floor, in weights of the floor itself.
 _NEAR_MISSES = tl.constexpr(8.0)
@@ -29,7 +29,7 @@ class Lists(NamedTuple):
 
 @triton.jit
 def find_edge(
-    row: Row, lists: Lists, softmax: Softmax, TILES: tl.constexpr
+    row: RowScratch, lists: Lists, softmax: Softmax, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the edge, and how many words `lists.words` holds: all with a kept token, or more."""
     top_k, nucleus = int_field(row.plan, "top_k"), double_field(row.plan, "nucleus")
@@ -79,7 +79,9 @@ def find_edge(
 
 
 @triton.jit
-def list_words(row: Row, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def list_words(
+    row: RowScratch, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     count = 0
     for start in range(0, row.words, BLOCK):
         best = best_scores(row, start + by_words(BLOCK))
@@ -89,12 +91,12 @@ def list_words(row: Row, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexp
 
 
 @triton.jit
-def best_scores(row: Row, words: tl.tensor) -> tl.tensor:
+def best_scores(row: RowScratch, words: tl.tensor) -> tl.tensor:
     return tl.load(row.best + words, mask=words < row.word_room, other=-INF)
 
 
 @triton.jit
-def word_masses(row: Row, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
+def word_masses(row: RowScratch, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
     """The weight of each word's best token, and the word's whole mass."""
     best = weight(best_scores(row, words), softmax.top, softmax.scale)
     return best, best * tl.load(row.mass + words, mask=words < row.word_room, other=0.0)
@@ -102,7 +104,7 @@ def word_masses(row: Row, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor
 
 @triton.jit
 def _collect(
-    row: Row, lists: Lists, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
+    row: RowScratch, lists: Lists, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     count = 0
     for start in range(0, listed, BLOCK):
@@ -117,7 +119,7 @@ def _collect(
 
 @triton.jit
 def _top_k_floor(
-    row: Row, lists: Lists, top_k: tl.tensor, softmax: Softmax, TILES: tl.constexpr
+    row: RowScratch, lists: Lists, top_k: tl.tensor, softmax: Softmax, TILES: tl.constexpr
 ) -> tl.tensor:
     """Deals the words into about 2k hands. At least k tokens reach the k-th best hand's best.
 
@@ -142,7 +144,7 @@ def _top_k_floor(
 
 
 @triton.jit
-def _total_mass(row: Row, softmax: Softmax, BLOCK: tl.constexpr) -> tl.tensor:
+def _total_mass(row: RowScratch, softmax: Softmax, BLOCK: tl.constexpr) -> tl.tensor:
     total = tl.full((), 0, tl.int64)
     for start in range(0, row.words, BLOCK):
         _, masses = word_masses(row, start + tl.arange(0, BLOCK), softmax)
@@ -151,7 +153,9 @@ def _total_mass(row: Row, softmax: Softmax, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _nucleus_depth(row: Row, softmax: Softmax, tail: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+def _nucleus_depth(
+    row: RowScratch, softmax: Softmax, tail: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Bisects for a depth below which at most the mass `tail` seems to lie."""
     depth = tl.full((), _DEEPEST, tl.float32)
     stride = depth / 2

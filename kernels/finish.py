@@ -19,7 +19,7 @@ from atom_fast.kernels.workspace import (
     HEADER_FIELDS,
     INF,
     WORD,
-    Row,
+    RowScratch,
     double_field,
     failure,
     field,
@@ -46,9 +46,10 @@ def finish(
     status: tl.tensor,
     fill_token: tl.tensor,
     out: tl.tensor,
-    out_stride: tl.tensor,  # -1 to leave the outcome in the plan and record nothing
+    out_stride: tl.tensor,  # -1 to leave the outcome in the plan instead
     logprobs: tl.tensor,
     logprobs_stride: tl.tensor,  # -1 for none
+    record: tl.tensor,  # 0 to leave the rows as they are
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -79,14 +80,16 @@ def finish(
             tl.store(row.plan + field("token"), token)
         else:
             tl.store(out + index * out_stride, token)
-            if drawn:
-                tl.store(histories + state_row * history_stride + length, token)
-                tl.store(headers + state_row * HEADER_FIELDS + field("length"), length + 1)
-                tl.store(headers + state_row * HEADER_FIELDS + field("step"), step + 1)
+        if drawn & (record != 0):
+            tl.store(histories + state_row * history_stride + length, token)
+            tl.store(headers + state_row * HEADER_FIELDS + field("length"), length + 1)
+            tl.store(headers + state_row * HEADER_FIELDS + field("step"), step + 1)
 
 
 @triton.jit
-def _draw(row: Row, lists: Lists, TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _draw(
+    row: RowScratch, lists: Lists, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the verdict, the token and its log-probability."""
     top = tl.full((), -INF, tl.float32)
     for start in range(0, row.words, TILES.words):

@@ -17,7 +17,7 @@ from atom_fast.kernels.workspace import (
     PLAN_FIELDS,
     SKIP,
     WORD,
-    Row,
+    RowScratch,
     bits_below,
     count_bits,
     double_field,
@@ -112,7 +112,7 @@ def _forced_token(header: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr) ->
 
 @triton.jit
 def _start_bit_sets(
-    row: Row,
+    row: RowScratch,
     header: tl.tensor,
     fixed_mask: tl.tensor,
     given_mask: tl.tensor,
@@ -134,12 +134,14 @@ def _start_bit_sets(
 
 
 @triton.jit
-def _ban(row: Row, tokens: tl.tensor, banned: tl.tensor) -> None:
+def _ban(row: RowScratch, tokens: tl.tensor, banned: tl.tensor) -> None:
     tl.atomic_and(row.allowed + (tokens >> 5), ~(1 << (tokens & 31)), mask=banned, sem="relaxed")
 
 
 @triton.jit
-def _ban_from_history(row: Row, header: tl.tensor, history: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _ban_from_history(
+    row: RowScratch, header: tl.tensor, history: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     length, ngram = int_field(header, "length"), int_field(header, "no_repeat_ngram")
     for start in range(tl.maximum(length - int_field(header, "ban_window"), 0), length, BLOCK):
         places = start + tl.arange(0, BLOCK)
@@ -157,7 +159,7 @@ def _ban_from_history(row: Row, header: tl.tensor, history: tl.tensor, BLOCK: tl
 
 @triton.jit
 def _ban_from_entries(
-    row: Row, header: tl.tensor, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
+    row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     length, stop_end = int_field(header, "length"), int_field(header, "stop_end")
     too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
@@ -177,7 +179,7 @@ def _ban_from_entries(
 
 @triton.jit
 def _edit_scores(
-    row: Row, header: tl.tensor, history: tl.tensor, entries: tl.tensor, TILES: tl.constexpr
+    row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, TILES: tl.constexpr
 ) -> tl.tensor:
     """Lists the edited tokens' scores, and returns how many there are.
 
@@ -226,7 +228,7 @@ def _edit_scores(
 
 @triton.jit
 def _mentioned_tokens(
-    row: Row,
+    row: RowScratch,
     numbers: tl.tensor,
     window: tl.tensor,
     seen: tl.tensor,
@@ -240,7 +242,7 @@ def _mentioned_tokens(
 
 
 @triton.jit
-def _rank_words(row: Row, BLOCK: tl.constexpr) -> tl.tensor:
+def _rank_words(row: RowScratch, BLOCK: tl.constexpr) -> tl.tensor:
     edits = 0
     for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
@@ -252,7 +254,7 @@ def _rank_words(row: Row, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _penalize(row: Row, header: tl.tensor, edits: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _penalize(row: RowScratch, header: tl.tensor, edits: tl.tensor, BLOCK: tl.constexpr) -> None:
     repetition = double_field(header, "repetition_penalty").to(tl.float32)
     frequency = double_field(header, "frequency_penalty").to(tl.float32)
     presence = double_field(header, "presence_penalty").to(tl.float32)

@@ -1,20 +1,14 @@
 """The Triton backend: a step is the launches prepare, scan and finish, whatever the parameters."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 import triton
 
-from atom_fast._rows import WORD, words_for
+from atom_fast._base.bitmask import WORD, words_for
+from atom_fast._contract.request import Request, Tables
 from atom_fast.kernels.finish import list_size
 from atom_fast.kernels.launch import INTERPRETED, address
 from atom_fast.kernels.variants import ROOM_MULTIPLE, Tiles, Variant, variant
 from atom_fast.kernels.workspace import row_size
-
-if TYPE_CHECKING:
-    from atom_fast.sampling._row_state import RowState
 
 _NO_LIMIT = 2**31 - 1
 
@@ -22,7 +16,7 @@ _NO_LIMIT = 2**31 - 1
 class TritonBackend:
     tiles = Tiles()
 
-    def __init__(self, state: RowState, fill_token: int) -> None:
+    def __init__(self, state: Tables, fill_token: int) -> None:
         self._state = state
         self._fill_token = fill_token
         self._variants: dict[tuple[torch.dtype, bool], Variant] = {}
@@ -33,48 +27,21 @@ class TritonBackend:
         if not INTERPRETED:
             self._finishers *= torch.cuda.get_device_properties(state.device).multi_processor_count
 
-    def step(
-        self,
-        logits: torch.Tensor,
-        bitmask: torch.Tensor | None,
-        slots: torch.Tensor | None,
-        out: torch.Tensor,
-        logprobs: torch.Tensor | None,
-    ) -> bool:
-        self._run_on_device(logits, bitmask, slots, out, logprobs, None)
-        return True
-
-    def probabilities(
-        self,
-        logits: torch.Tensor,
-        bitmask: torch.Tensor | None,
-        slots: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> bool:
-        self._run_on_device(logits, bitmask, slots, None, None, out)
-        return True
-
-    def _run_on_device(self, logits: torch.Tensor, *others: torch.Tensor | None) -> None:
+    def run(self, request: Request) -> bool:
         index = self._state.device.index
         if INTERPRETED:
-            self._run(0, logits, *others)
+            self._launch(request, 0)
         elif torch.cuda.current_device() == index:
-            self._run(triton.runtime.driver.active.get_current_stream(index), logits, *others)
+            self._launch(request, triton.runtime.driver.active.get_current_stream(index))
         else:
             with torch.cuda.device(index):
-                self._run_on_device(logits, *others)
+                self.run(request)
+        return True  # Only the device knows.
 
-    def _run(
-        self,
-        stream: int,
-        logits: torch.Tensor,
-        bitmask: torch.Tensor | None = None,
-        slots: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
-        logprobs: torch.Tensor | None = None,
-        distribution: torch.Tensor | None = None,
-    ) -> None:
+    def _launch(self, request: Request, stream: int) -> None:
         state = self._state
+        logits, bitmask, slots = request.logits, request.bitmask, request.slots
+        out, logprobs, distribution = request.tokens, request.logprobs, request.probabilities
         rows, vocab_size = logits.shape
         history_stride, entry_stride = state.history.stride(0), state.entries.stride(0)
         mentions = history_stride + entry_stride // 2 + WORD
@@ -107,7 +74,7 @@ class TritonBackend:
             state.rows,
             *((no_int32, 0, -1) if bitmask is None else _bitmask_arguments(bitmask, no_int32)),
             *((no_int64, 0) if slots is None else (address(slots), rows)),
-            _NO_LIMIT if out is None else history_stride - 1,
+            history_stride - 1 if request.record else _NO_LIMIT,
         )
         kernels.scan.launch(rows * self._scan_tiles, stream, batch, self._scan_tiles)
         kernels.finish.launch(
@@ -121,6 +88,7 @@ class TritonBackend:
             self._fill_token,
             *((no_int64, -1) if out is None else (address(out), out.stride(0))),
             *((no_int32, -1) if logprobs is None else (address(logprobs), logprobs.stride(0))),
+            int(request.record),
         )
         if distribution is not None:
             kernels.probabilities.launch(

@@ -13,7 +13,7 @@ from atom_fast.kernels.ranking import weight, word_sums
 from atom_fast.kernels.workspace import (
     DRAW,
     INF,
-    Row,
+    RowScratch,
     count_bits,
     double_field,
     int_field,
@@ -67,7 +67,7 @@ def scan(
 
 
 @triton.jit
-def _nth_edits(row: Row, rank: tl.tensor, counts: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _nth_edits(row: RowScratch, rank: tl.tensor, counts: tl.tensor, n: tl.tensor) -> tl.tensor:
     return tl.load(row.scores + rank + n, mask=counts > n, other=-INF)
 
 

@@ -52,6 +52,7 @@ _INT32 = (
     "bitmask_words",
     "slot_count",
     "fill_token",
+    "record",
 )
 _ARGUMENTS = {
     **dict.fromkeys(_INT32, Argument("i32")),

@@ -17,15 +17,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from atom_fast import _rows
+from atom_fast._base import bitmask
+from atom_fast._base.errors import Status
+from atom_fast._contract.layout import FIELD
 
-WORD = tl.constexpr(_rows.WORD)
+WORD = tl.constexpr(bitmask.WORD)
 INF = tl.constexpr(float("inf"))
-HEADER_FIELDS = tl.constexpr(len(_rows.FIELD))
+HEADER_FIELDS = tl.constexpr(len(FIELD))
 PLAN_FIELDS = tl.constexpr(32)
 
 _PLAN_ONLY = ("state_row", "verdict", "token", "edits", "edge", "top", "total")
-_FIELD = {name: index for index, name in enumerate((*_rows.FIELD, *_PLAN_ONLY))}
+_FIELD = {name: index for index, name in enumerate((*FIELD, *_PLAN_ONLY))}
+if len(_FIELD) > PLAN_FIELDS.value:
+    raise ImportError(f"a plan has {len(_FIELD)} fields: raise PLAN_FIELDS to a power of two")
 
 # A verdict is one of these, or the code of a failure.
 DRAW = tl.constexpr(0)
@@ -33,7 +37,7 @@ SKIP = tl.constexpr(-1)
 FORCED = tl.constexpr(-2)
 
 
-class Row(NamedTuple):
+class RowScratch(NamedTuple):
     logits: tl.tensor
     column_stride: tl.tensor
     vocab_size: tl.tensor
@@ -57,7 +61,7 @@ def field(name: str) -> int:
 
 @triton.constexpr_function
 def failure(name: str) -> int:
-    return int(_rows.Failure[name])
+    return int(Status[name])
 
 
 def row_size(word_room: int, edit_room: int) -> int:
@@ -65,14 +69,14 @@ def row_size(word_room: int, edit_room: int) -> int:
 
 
 @triton.jit
-def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> Row:
+def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> RowScratch:
     """`batch` is the first argument of every kernel."""
     logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room = batch
     wide_index = index.to(tl.int64)
     start = workspace + wide_index * (5 * word_room + 3 * edit_room + 2 * PLAN_FIELDS)
     by_word = start + 2 * PLAN_FIELDS
     by_edit = by_word + 5 * word_room
-    return Row(
+    return RowScratch(
         logits + wide_index * row_stride,
         1 if ALIGNED else column_stride.to(tl.int64),
         vocab_size,
@@ -122,7 +126,7 @@ def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_logits(row: Row, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+def load_logits(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
     raw = tl.load(row.logits + tokens * row.column_stride, mask=live, other=0.0)
     if raw.dtype == tl.bfloat16:
         # The interpreter's own conversion mistakes subnormals.
@@ -132,7 +136,7 @@ def load_logits(row: Row, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def masked_logits(row: Row, words: tl.tensor, live: tl.tensor, bits: tl.tensor) -> tl.tensor:
+def masked_logits(row: RowScratch, words: tl.tensor, live: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """The float32 [n, 32] logits of n words, with -inf where a word's bit is not set."""
     lanes = tl.arange(0, WORD)[None, :]
     whole = live & (words < row.vocab_size // WORD)
@@ -141,7 +145,7 @@ def masked_logits(row: Row, words: tl.tensor, live: tl.tensor, bits: tl.tensor) 
 
 
 @triton.jit
-def word_scores(row: Row, words: tl.tensor, live: tl.tensor) -> tl.tensor:
+def word_scores(row: RowScratch, words: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The float32 [n, 32] scores of n words, with -inf for masked tokens and idle words."""
     edits = int_field(row.plan, "edits")
     allowed = tl.load(row.allowed + words, mask=live, other=0)

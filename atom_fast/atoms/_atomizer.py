@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from atom_fast import _native
+from atom_fast._base.pickles import PickledByName
 from atom_fast.atoms import _inputs
 from atom_fast.atoms._batch import AtomBatch, Spans
 from atom_fast.atoms._inputs import ByteValues, byte_view, counter, text_view
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _STREAM_PIECE = 4096
 
 
-class Atomizer:
+class Atomizer(PickledByName, once_in="atoms"):
     """Cuts a byte stream into reversible spans and gives each span 320 features.
 
     An instance is one stream. Threads may share it: each call happens as a whole, and one that
@@ -295,7 +296,3 @@ def _batch(parts: "_BatchParts", raw: bytes, out: torch.Tensor | None = None) ->
     return AtomBatch(
         starts, ends, codes, from_dlpack(levels), features, joined or raw, phase_period
     )
-
-
-# Pickles name a class by its module, and must outlive any rearranging of the private ones.
-Atomizer.__module__ = "atom_fast.atoms"

@@ -7,11 +7,12 @@ from typing import overload
 
 import torch
 
+from atom_fast._base.pickles import PickledByName
 from atom_fast.atoms._packet import LABELS, AtomPacket
 
 
 @dataclass(frozen=True, eq=False)
-class Spans:
+class Spans(PickledByName, once_in="atoms"):
     """Where n packets lie: `starts` and `ends` (int64 [n]) and `boundaries` (uint8 codes [n])."""
 
     starts: torch.Tensor
@@ -23,7 +24,7 @@ class Spans:
 
 
 @dataclass(frozen=True, eq=False)
-class AtomBatch(Spans):
+class AtomBatch(Spans, once_in="atoms"):
     """Spans with their `levels` (uint8 [n]) and `features` (float32 [n, 320]).
 
     Indexing and iterating give `AtomPacket`s, each with a copy of its row.
@@ -67,7 +68,3 @@ class AtomBatch(Spans):
                 duration=float(end - start),
                 features=self.features[row].clone(),
             )
-
-
-# Pickles name a class by its module, and must outlive any rearranging of the private ones.
-Spans.__module__ = AtomBatch.__module__ = "atom_fast.atoms"

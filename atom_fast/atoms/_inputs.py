@@ -1,10 +1,11 @@
 """Checks what callers pass in and puts it in the form that the extension takes. Needs no torch."""
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from atom_fast._base.arguments import MAX_COUNT, integer
 
 # Anything with the buffer protocol counts too, though Python 3.10 has no type that says so.
 ByteValues = bytes | bytearray | memoryview | Iterable[int]
@@ -46,8 +47,7 @@ def _pack_values(values: list[Any], name: str) -> bytes:
         return bytes(values)
     except (TypeError, ValueError):
         for index, value in enumerate(values):
-            if not 0 <= _integer(value, f"{name}[{index}]") <= 255:
-                raise ValueError(f"{name}[{index}] is {value}, outside 0-255") from None
+            _integer(value, f"{name}[{index}]", 0, 255)
         raise
 
 
@@ -69,26 +69,20 @@ def checked_text(data: str | ByteValues, name: str, piece: int) -> str | bytes |
     return data
 
 
-def _integer(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
+def _integer(value: Any, name: str, low: int, high: int) -> int:
+    """As in ATOM, a bool counts as 0 or 1."""
+    return integer(name, int(value) if isinstance(value, bool) else value, low, high)
 
 
 def counter(value: Any, name: str) -> int:
     """A position, length or count of the stream state."""
-    number = _integer(value, name)
-    if not 0 <= number <= MAX_COUNTER:
-        raise ValueError(f"{name} must be between 0 and 2**62, not {number}")
-    return number
+    return _integer(value, name, 0, MAX_COUNTER)
 
 
 def thread_count(value: Any) -> int:
-    number = _integer(value, "threads")
-    if number < 1:
-        raise ValueError(f"threads must be at least 1, not {number}")
-    return min(number, MAX_COUNTER)
+    return _integer(
+        min(value, MAX_COUNTER) if isinstance(value, int) else value, "threads", 1, MAX_COUNT
+    )
 
 
 def max_span(value: Any) -> int:

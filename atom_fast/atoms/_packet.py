@@ -8,6 +8,7 @@ import torch
 from torch.utils import dlpack
 
 from atom_fast import _native
+from atom_fast._base.pickles import PickledByName
 
 # For a capsule, the public function only calls the private one, at the cost of a Python frame.
 from_dlpack: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", dlpack.from_dlpack)
@@ -26,7 +27,7 @@ LABELS = (
 
 
 @dataclass(frozen=True, eq=False)
-class AtomPacket:
+class AtomPacket(PickledByName, once_in="atoms"):
     """A span of bytes, its place in the stream, and `features`, a float32 tensor of 320.
 
     Making a tensor costs more than all the rest of a packet, so it is made when first read.
@@ -105,7 +106,3 @@ _get_features = _native.features_getter(
 AtomPacket.features = property(_get_features, _set_features)  # type: ignore[assignment]
 
 MAKER = _native.PacketMaker(AtomPacket, LABELS)
-
-
-# Pickles name a class by its module, and must outlive any rearranging of the private ones.
-AtomPacket.__module__ = "atom_fast.atoms"

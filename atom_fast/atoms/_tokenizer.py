@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast import _native
+from atom_fast._base.pickles import PickledByName
 from atom_fast.atoms import _inputs
 from atom_fast.atoms._inputs import ByteValues, byte_view
 from atom_fast.atoms._payload import payload_of
@@ -46,7 +47,7 @@ class _Setting(Generic[_T]):
             setattr(own["atomizer"], self._name, own[self._name])
 
 
-class AtomTokenizer:
+class AtomTokenizer(PickledByName, once_in="atoms"):
     """Turns text into the id stream: BOS, each packet's bytes and then its marker, EOS.
 
     Ids 0-255 are bytes, and a marker is 258 plus the packet's boundary code. Every call starts a
@@ -156,8 +157,5 @@ def _with_features(
     features[ids >= _FIRST_MARKER] = rows.numpy()
     return ids.tolist(), torch.from_numpy(features)
 
-
-# Pickles name a class by its module, and must outlive any rearranging of the private ones.
-AtomTokenizer.__module__ = "atom_fast.atoms"
 
 AtomFractusTokenizer = AtomTokenizer

@@ -6,7 +6,7 @@ Commands import torch inside their functions, so that `--help` answers at once.
 import click
 
 from atom_fast import __version__
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.cli.atomize import atomize
 from atom_fast.cli.check import check
 from atom_fast.cli.corpus import corpus

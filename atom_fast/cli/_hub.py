@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from atom_fast._extras import import_extra
+from atom_fast._base.extras import import_extra
 
 MODEL = "distilbert/distilgpt2"
 _PATIENCE_SECONDS = 10.0
@@ -59,7 +59,7 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
 
 def model_for_command(name: str, device: str) -> tuple[Any, Any]:
     """As `load_model`, with every failure as a ValueError of one line."""
-    from atom_fast.sampling._sampler import resolve_device
+    from atom_fast._base.tensors import resolve_device
 
     target = resolve_device(device)
     if not sys.stderr.isatty():

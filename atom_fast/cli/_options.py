@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import click
 
+from atom_fast._contract.params import DECLARATIONS
+
 
 def span_options(command: Callable[..., None]) -> Callable[..., None]:
     command = click.option(
@@ -28,3 +30,19 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         required=True,
         help="A name on the Hugging Face hub, or a folder.",
     )(command)
+
+
+def sampling_options(command: Callable[..., None]) -> Callable[..., None]:
+    """An option for each sampling parameter that declares one."""
+    for name, declared in reversed(DECLARATIONS.items()):
+        if (option := declared.option) is not None:
+            is_list = declared.default == ()
+            command = click.option(
+                option.flag or f"--{name.replace('_', '-')}",
+                name,
+                type=option.type,
+                multiple=is_list,
+                help=option.help,
+                **({} if is_list else {"default": declared.default}),
+            )(command)
+    return command

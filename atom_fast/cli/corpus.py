@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.cli._options import span_options
 
 if TYPE_CHECKING:

@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
-from atom_fast import _gbnf
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
+from atom_fast._contract.params import SamplingParams
 from atom_fast.cli._files import TEXT_FILE, text_of
 from atom_fast.cli._hub import model_for_command
-from atom_fast.cli._options import model_options
+from atom_fast.cli._options import model_options, sampling_options
+from atom_fast.reference import gbnf
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,20 +22,8 @@ from atom_fast.cli._options import model_options
 @click.option("--grammar", "grammar_file", type=TEXT_FILE, help="GBNF, with a rule named root.")
 @click.option("--json-schema", "schema_file", type=TEXT_FILE, help="The output's JSON Schema.")
 @click.option("--intervention", "intervention_file", type=TEXT_FILE, help="NeuronDump's JSON.")
-@click.option("--temperature", default=1.0, help="0 is greedy.")
-@click.option("--top-k", default=0, help="0 is off.")
-@click.option("--top-p", default=1.0)
-@click.option("--min-p", default=0.0)
-@click.option("--repetition-penalty", default=1.0)
-@click.option("--frequency-penalty", default=0.0)
-@click.option("--presence-penalty", default=0.0)
-@click.option("--penalty-window", default=0, help="The last tokens that penalties see. 0 is all.")
-@click.option("--ban-window", default=0, help="Forbids this many of the last tokens.")
-@click.option("--no-repeat-ngram", default=0, help="Forbids repeats of this many tokens.")
-@click.option("--min-tokens", default=0, help="Forbids stopping before this many.")
-@click.option("--stop-token", "stop_tokens", type=int, multiple=True, help="An id. Repeatable.")
+@sampling_options
 @click.option("--count-prompt", is_flag=True, help="Penalties and bans see the prompt too.")
-@click.option("--seed", type=int, help="[default: random]")
 def generate(
     prompt: str,
     model_name: str,
@@ -50,10 +39,8 @@ def generate(
     """Continue PROMPT, or standard input if it is -, with a Hugging Face causal model."""
     if grammar_file and schema_file:
         raise click.UsageError("give --grammar or --json-schema, not both")
-    from atom_fast.decoding import Intervention, generate_stream
-    from atom_fast.decoding._rows import model_vocabulary
+    from atom_fast.decoding import Intervention, generate_stream, model_vocabulary
     from atom_fast.grammar import Grammar
-    from atom_fast.sampling import SamplingParams
 
     # What can be checked without the model is checked before the wait for it.
     params, intervention, grammar = SamplingParams(**sampling), None, None
@@ -62,7 +49,7 @@ def generate(
             intervention = Intervention.from_json(text)
     if grammar_file:
         with text_of(grammar_file) as source:
-            _gbnf.parse(source, "root")
+            gbnf.parse(source, "root")
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff")
 

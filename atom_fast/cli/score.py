@@ -72,7 +72,7 @@ def score(
     With --new-words, score it again with those words as tokens, for each --init and --prior.
     """
     from atom_fast import scoring
-    from atom_fast.scoring._new_tokens import pieces_of
+    from atom_fast.scoring import pieces_of
 
     source = click.get_current_context().get_parameter_source
     for_words = ("inits", "priors", "sample_files", "corpus_tokens")

@@ -15,9 +15,8 @@ def verify(folder: Path) -> None:
 
     Prints each fault, and then exits with 1.
     """
-    from atom_fast._progress import progress_bar
-    from atom_fast.corpus._manifest import Manifest
-    from atom_fast.corpus._verify import faults
+    from atom_fast._base.progress import progress_bar
+    from atom_fast.corpus import Manifest, faults
 
     shards = Manifest.read(folder).shards
     ids = sum(shard.ids for shard in shards)

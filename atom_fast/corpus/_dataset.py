@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from atom_fast._printable import printable
+from atom_fast._base.pickles import PickledByName
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._manifest import Manifest
 
@@ -21,14 +22,12 @@ from atom_fast.corpus._manifest import Manifest
 _OPEN_SHARDS = 64
 
 
-class CorpusDataset(Dataset[torch.Tensor]):
+class CorpusDataset(PickledByName, Dataset[torch.Tensor], once_in="corpus"):
     """One split, mapped into memory as one run of ids.
 
     Item `i` is an int64 tensor of the `window` ids from `i * stride`, which is `window` by default.
     Windows cross documents and shards. Ids after the last whole window are not used.
     """
-
-    __module__ = "atom_fast.corpus"
 
     def __init__(
         self,

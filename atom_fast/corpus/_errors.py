@@ -1,10 +1,10 @@
 """What can be wrong with a corpus or its inputs."""
 
+from atom_fast._base.pickles import PickledByName
 
-class CorpusError(ValueError):
+
+class CorpusError(PickledByName, ValueError, once_in="corpus"):
     """An input, a setting or a corpus cannot be used. The message says which, and why."""
-
-    __module__ = "atom_fast.corpus"
 
 
 class Broken(Exception):

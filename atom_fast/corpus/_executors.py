@@ -9,8 +9,8 @@ import time
 import warnings
 from collections.abc import Iterator
 
-from atom_fast._extras import import_extra
-from atom_fast._printable import printable
+from atom_fast._base.extras import import_extra
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 
 _RESUME = "Run the same command to resume"

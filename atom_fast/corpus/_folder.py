@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from atom_fast import __version__
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._files import UNFINISHED_SUFFIX, read_json, write_json
 from atom_fast.corpus._manifest import MANIFEST_NAME, SHARD_NAME, Manifest

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from atom_fast._printable import printable
+from atom_fast._base.pickles import PickledByName
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 
 VERSION = "corpus-v1"
@@ -17,14 +18,19 @@ ID_STREAM = "atom-fractus-v1"
 MANIFEST_NAME = "manifest.json"
 SHARD_NAME = re.compile(r"(?:train_[0-9]{3,}|val)\.i16\Z")
 # Of the markers 259 to 264.
-BOUNDARY_LABELS = ("whitespace", "punctuation", "newline", "class_transition", "max_span", "eos")
+BOUNDARY_LABELS: tuple[str, ...] = (
+    "whitespace",
+    "punctuation",
+    "newline",
+    "class_transition",
+    "max_span",
+    "eos",
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard:
+class Shard(PickledByName, once_in="corpus"):
     """One file of a corpus. `file` is its name in the corpus's folder."""
-
-    __module__ = "atom_fast.corpus"
 
     file: str
     split: Literal["train", "val"]
@@ -34,10 +40,8 @@ class Shard:
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest:
+class Manifest(PickledByName, once_in="corpus"):
     """The contents of `manifest.json`."""
-
-    __module__ = "atom_fast.corpus"
 
     version: str
     id_stream: str

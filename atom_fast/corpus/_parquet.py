@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from atom_fast._extras import import_extra
+from atom_fast._base.extras import import_extra
 from atom_fast.corpus import _sizes
 from atom_fast.corpus._collector import Collector
 from atom_fast.corpus._errors import Broken

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from atom_fast._progress import progress_bar
+from atom_fast._base.progress import progress_bar
 
 Result_co = TypeVar("Result_co", covariant=True)
 

@@ -5,7 +5,7 @@ import dataclasses
 import numbers
 from typing import Any
 
-from atom_fast.atoms import _inputs
+from atom_fast.atoms import AtomTokenizer
 from atom_fast.corpus import _sizes
 from atom_fast.corpus._errors import CorpusError
 
@@ -49,7 +49,7 @@ class Settings:
             raise CorpusError(f"val_share must be at least 0 and below 1, not {self.val_share!r}")
         self.val_share = float(self.val_share)
         try:
-            self.pack_mode = _inputs.pack_mode(self.pack_mode)
+            self.pack_mode = AtomTokenizer(pack_mode=self.pack_mode).pack_mode
         except ValueError as error:
             raise CorpusError(str(error)) from None
 

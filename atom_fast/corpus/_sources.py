@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._tally import Problem, Tally
 

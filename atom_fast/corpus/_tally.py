@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.corpus import _sizes
 
 

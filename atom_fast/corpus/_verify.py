@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from atom_fast._printable import printable
+from atom_fast._base.printable import printable
 from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._manifest import BOUNDARY_LABELS, MANIFEST_NAME, SHARD_NAME, Manifest, Shard
 

@@ -7,21 +7,25 @@ from typing import Any
 
 import torch
 
-from atom_fast._models import context_length
+from atom_fast._adapters.batch import Batch
+from atom_fast._adapters.models import context_length
+from atom_fast._adapters.tokenizers import adapted
+from atom_fast._base.arguments import integer, optional_flag
+from atom_fast._base.bitmask import words_for
+from atom_fast._base.pickles import PickledByName
+from atom_fast._contract.params import MAX_HISTORY
 from atom_fast.decoding import _rows
-from atom_fast.decoding._batch import Batch, Prompts, encode_prompts
-from atom_fast.decoding._interventions import Intervention, forbids_cache
-from atom_fast.decoding._rows import Delta, FinishReason, Grammars, Row
+from atom_fast.decoding._prompts import Prompts, encode_prompts
+from atom_fast.decoding._rows import Delta, FinishReason, Grammars, Output
 from atom_fast.decoding._text import TextStream
+from atom_fast.interventions import Intervention as Intervention
+from atom_fast.interventions import forbids_cache
 from atom_fast.sampling import Sampler, SamplingParams
-from atom_fast.sampling._values import MAX_HISTORY, integer, optional_flag
 
 
 @dataclasses.dataclass(frozen=True)
-class Completion:
+class Completion(PickledByName, once_in="decoding"):
     """`tokens` are the new ones, with the stop token. `text` is without it."""
-
-    __module__ = "atom_fast.decoding"
 
     text: str
     tokens: list[int]
@@ -105,11 +109,11 @@ class _Loop:
         grammars = _rows.grammars_of_rows(grammar, len(self._prompts), model, tokenizer)
         vocabularies = {each.vocabulary for each in grammars if each is not None}
         self._mask_tokens = max(map(len, vocabularies), default=0)
-        self._ends = set(_rows.end_tokens(model, tokenizer))
+        self._ends = set(adapted(tokenizer).end_tokens(model))
         self._ends.update(*(each.eos_ids for each in vocabularies))
         context = context_length(model)
         self.rows = [
-            Row(
+            Output(
                 number,
                 stops={*self._ends, *self._params[number].stop_tokens},
                 room=most if context is None else min(most, context - len(ids) + 1),
@@ -171,5 +175,5 @@ class _Loop:
     def _open_mask(self, logits: torch.Tensor) -> torch.Tensor | None:
         if not self._mask_tokens:
             return None
-        words = (max(self._mask_tokens, logits.shape[1]) + 31) // 32
+        words = words_for(max(self._mask_tokens, logits.shape[1]))
         return torch.full((len(logits), words), -1, dtype=torch.int32, device="cpu")

@@ -1,20 +1,22 @@
 """The fused sampler as a logits processor, for a `model.generate` call that already exists."""
 
 import itertools
-import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from atom_fast._adapters.models import in_beam_search
+from atom_fast._base.arguments import integer, optional_flag
+from atom_fast._base.pickles import PickledByName
+from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
+from atom_fast._contract.params import checked_params
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams
-from atom_fast.sampling._new_rows import checked_params
-from atom_fast.sampling._tensors import LOGIT_TYPES, check_tensor
-from atom_fast.sampling._values import integer, optional_flag
 
 _NO_BEAMS = "SamplerLogitsProcessor draws one token a row, so it cannot serve beam search"
 
 
-class SamplerLogitsProcessor:
+class SamplerLogitsProcessor(PickledByName, once_in="decoding"):
     """Draws each row's token, and returns scores that leave no other. List it last.
 
     Args:
@@ -23,8 +25,6 @@ class SamplerLogitsProcessor:
         pad_token_id: with `count_prompt`, the left padding to leave out. A processor is not shown
             the attention mask.
     """
-
-    __module__ = "atom_fast.decoding"
 
     def __init__(
         self,
@@ -62,12 +62,18 @@ class SamplerLogitsProcessor:
         self._run = run
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": self._run and vars(self._run)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(run := state["_run"], dict):  # The first release pickled the `_Run` itself.
+            self._run = _Run.__new__(_Run)
+            vars(self._run).update(run)
+
     def _start(self, prompts: torch.Tensor, width: int) -> "_Run":
-        # The arguments cannot tell beams from several samples of a prompt, but the caller can.
-        for frame, _ in traceback.walk_stack(None):
-            package = frame.f_globals.get("__name__", "").partition(".")[0]
-            if (package, frame.f_code.co_name) == ("transformers", "_beam_search"):
-                raise ValueError(f"{_NO_BEAMS}: pass num_beams=1")
+        if in_beam_search():
+            raise ValueError(f"{_NO_BEAMS}: pass num_beams=1")
         sampler = Sampler(
             self._params, width, rows=len(prompts), device=prompts.device, strict=True
         )

@@ -6,31 +6,21 @@ from typing import Any, Literal
 
 import torch
 
-from atom_fast._gbnf import GrammarError
-from atom_fast.atoms import AtomTokenizer
+from atom_fast._adapters.tokenizers import adapted
+from atom_fast._base.arguments import one_per_row
+from atom_fast._base.errors import GrammarError
+from atom_fast._base.pickles import PickledByName
+from atom_fast._contract.params import checked_params
 from atom_fast.decoding._text import TextStream
-from atom_fast.grammar import Grammar, Matcher, Vocabulary
-from atom_fast.grammar._vocabulary import vocabulary_of
+from atom_fast.grammar import Grammar, Matcher, Vocabulary, vocabulary_of
 from atom_fast.sampling import SamplingParams
-from atom_fast.sampling._new_rows import checked_params
-from atom_fast.sampling._values import one_a_row
 
 FinishReason = Literal["stop", "length"]
 Grammars = Grammar | str | Sequence[Grammar | str | None] | None
 
 
-def end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
-    """The model's EOS ids, or else the tokenizer's."""
-    ids = model.generation_config.eos_token_id
-    if isinstance(tokenizer, AtomTokenizer):
-        ids = tokenizer.eos_id
-    elif ids is None:
-        ids = tokenizer.eos_token_id
-    return () if ids is None else (ids,) if isinstance(ids, int) else tuple(map(int, ids))
-
-
 def model_vocabulary(model: Any, tokenizer: Any) -> Vocabulary:
-    ends = end_tokens(model, tokenizer)
+    ends = adapted(tokenizer).end_tokens(model)
     if set(ends) == {getattr(tokenizer, "eos_token_id", None)}:
         return vocabulary_of(tokenizer)
     return Vocabulary.from_tokenizer(tokenizer, eos_ids=ends or None)
@@ -41,14 +31,14 @@ def params_of_rows(
 ) -> list[SamplingParams]:
     if not isinstance(params, Sequence):
         return [checked_params(params)] * rows
-    return list(map(checked_params, one_a_row("params", params, rows)))
+    return list(map(checked_params, one_per_row("params", params, rows)))
 
 
 def grammars_of_rows(
     grammar: Grammars, rows: int, model: Any, tokenizer: Any
 ) -> list[Grammar | None]:
     is_list = isinstance(grammar, Sequence) and not isinstance(grammar, str)
-    given: Sequence[Any] = one_a_row("grammar", grammar, rows) if is_list else [grammar] * rows
+    given: Sequence[Any] = one_per_row("grammar", grammar, rows) if is_list else [grammar] * rows
     for each in given:
         if not isinstance(each, Grammar | str | None):
             raise TypeError(f"grammar must be a Grammar or GBNF text, not {type(each).__name__}")
@@ -66,10 +56,8 @@ def with_stops(params: SamplingParams, ends: set[int], width: int) -> SamplingPa
 
 
 @dataclasses.dataclass(frozen=True)
-class Delta:
+class Delta(PickledByName, once_in="decoding"):
     """One new token of a row, and the whole characters that it completes, if any."""
-
-    __module__ = "atom_fast.decoding"
 
     row: int
     token: int
@@ -78,7 +66,9 @@ class Delta:
 
 
 @dataclasses.dataclass(eq=False)
-class Row:
+class Output:
+    """One row's output as it grows."""
+
     number: int
     stops: set[int]
     room: int

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from atom_fast.decoding import _surgery_tokenizer as tokenizers
+from atom_fast._adapters import plain_tokenizers as tokenizers
+from atom_fast._adapters.tokenizers import is_id_stream
+from atom_fast._base.arguments import MAX_SEED, integer, non_negative, real
+from atom_fast._base.bitmask import pack_bits
 from atom_fast.decoding._surgery_engine import Patient
-from atom_fast.sampling import Sampler, SamplingError, SamplingParams, sample
-from atom_fast.sampling._new_rows import resolve_seed
-from atom_fast.sampling._values import MAX_SEED, integer, real
+from atom_fast.sampling import Sampler, SamplingError, SamplingParams, resolve_seed, sample
 
 _PROMPT_IDS = 64
 _TOP_K = 150
@@ -53,8 +54,8 @@ def generate_with_surgery(
         max_cycle: the longest period of a repeating tail to detect and break; 0 is off.
     """
     max_new = integer("max_new", max_new, 0)
-    phase_noise = _scale("phase_noise", phase_noise)
-    thought_noise = _scale("thought_noise", thought_noise)
+    phase_noise = non_negative("phase_noise", phase_noise)
+    thought_noise = non_negative("thought_noise", thought_noise)
     escape_every = integer("escape_every", escape_every, 0)
     max_cycle = integer("max_cycle", max_cycle, 0)
     params = SamplingParams(
@@ -136,7 +137,7 @@ class _Chooser:
         width = logits.shape[1]
         self._size = min(width, tokenizers.size_of(self._tokenizer) or width)
         self._sampler = Sampler(self._params, self._size, device=logits.device, strict=True)
-        is_bytes = tokenizers.is_id_stream(self._tokenizer)
+        is_bytes = is_id_stream(self._tokenizer)
         escapes = np.arange(min(self._size, _BYTES) if is_bytes else self._size)
         self._escapes = escapes if self._eos_id is None else escapes[escapes != self._eos_id]
 
@@ -144,10 +145,9 @@ class _Chooser:
         """The bitmask that allows all but `tokens`."""
         if not tokens:
             return None
-        words = np.full((1, (self._size + 31) // 32), 0xFFFFFFFF, np.uint32)
-        for token in set(tokens):
-            words[0, token // 32] ^= 1 << token % 32
-        return torch.from_numpy(words.view(np.int32)).to(device)
+        allowed = np.ones(self._size, np.bool_)
+        allowed[tokens] = False
+        return torch.from_numpy(pack_bits(allowed))[None].to(device)
 
 
 def _repeating_tail(ids: list[int], max_cycle: int) -> list[int]:
@@ -156,9 +156,3 @@ def _repeating_tail(ids: list[int], max_cycle: int) -> list[int]:
         if ids[-1] == ids[-1 - period] and ids[-period:] == ids[-2 * period : -period]:
             return ids[-period:]
     return []
-
-
-def _scale(name: str, value: float) -> float:
-    if (scale := real(name, value)) < 0:
-        raise ValueError(f"{name} must be at least 0, not {value}")
-    return scale

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from atom_fast.atoms import AtomTokenizer
+from atom_fast._adapters.tokenizers import adapted
 
 
 class TextStream:
     """Decodes new tokens after the last ones that gave text, since a decoder looks back."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._decode = adapted(tokenizer).decode
         self._shown: list[int] = []
         self._shown_text = ""
         self._held: list[int] = []
@@ -29,9 +29,3 @@ class TextStream:
         if text.startswith(self._shown_text):
             return text[len(self._shown_text) :]
         return self._decode(self._held)  # With byte fallback, one bad byte spoils its whole run.
-
-    def _decode(self, tokens: list[int]) -> str:
-        if isinstance(self._tokenizer, AtomTokenizer):
-            return self._tokenizer.decode(tokens)
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(tokens, **options))

@@ -1,23 +1,22 @@
 """A grammar, compiled for one vocabulary."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from atom_fast import _gbnf, _native
+from atom_fast import _native
+from atom_fast._base.pickles import PickledByName
+from atom_fast.grammar._llguidance import json_schema_engine, regex_engine, schema_text
 from atom_fast.grammar._matcher import Engine, Matcher
 from atom_fast.grammar._network import compile_network
-from atom_fast.grammar._vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from atom_fast.grammar._processor import GrammarProcessor
+from atom_fast.grammar._processor import GrammarProcessor
+from atom_fast.grammar._vocabulary import Vocabulary, vocabulary_of
+from atom_fast.reference import gbnf
 
 _CACHE_BYTES = 128 << 20
 
 
-class Grammar:
+class Grammar(PickledByName):
     """GBNF text whose rule `start` describes the whole output. Raises `GrammarError`."""
-
-    __module__ = "atom_fast.grammar"
 
     def __init__(self, text: str, vocabulary: Vocabulary, start: str = "root") -> None:
         self._compile(_ebnf_engine, text, vocabulary, start, _CACHE_BYTES)
@@ -27,15 +26,11 @@ class Grammar:
         cls, schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
     ) -> "Grammar":
         """JSON that is valid under `schema`, through llguidance."""
-        from atom_fast.grammar._llguidance import json_schema_engine, schema_text
-
         return _compiled(cls, json_schema_engine, schema_text(schema), vocabulary)
 
     @classmethod
     def from_regex(cls, pattern: str, vocabulary: Vocabulary) -> "Grammar":
         """Text that matches `pattern` from start to end, through llguidance."""
-        from atom_fast.grammar._llguidance import regex_engine
-
         return _compiled(cls, regex_engine, pattern, vocabulary)
 
     @property
@@ -46,14 +41,17 @@ class Grammar:
         """A matcher at the start of an output."""
         return Matcher(self._engine.fork(), self._vocabulary)
 
-    def logits_processor(self) -> "GrammarProcessor":
+    def logits_processor(self) -> GrammarProcessor:
         """A callable from `(ids, scores)` to masked scores, as `model.generate` takes."""
-        from atom_fast.grammar._processor import GrammarProcessor
+        return GrammarProcessor(self.matcher())
 
-        return GrammarProcessor(self)
+    def __getstate__(self) -> dict[str, Any]:
+        make, *arguments = self._recipe
+        kind = next(kind for kind, each in _ENGINES.items() if each is make)
+        return {"kind": kind, "arguments": arguments}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _compiled, (type(self), *self._recipe)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._compile(_ENGINES[state["kind"]], *state["arguments"])
 
     def _compile(
         self, make: Callable[..., Engine], source: Any, vocabulary: Vocabulary, *options: Any
@@ -73,6 +71,18 @@ class Grammar:
         return self._engine.cache_bytes()
 
 
+class GrammarSampler(PickledByName):
+    """torch-grammar's interface. `tokenizer` may also be a `Vocabulary`."""
+
+    def __init__(self, text: str, start_rule_name: str, tokenizer: Any) -> None:
+        self._grammar = Grammar(text, vocabulary_of(tokenizer), start_rule_name)
+
+    def logits_processor(self) -> GrammarProcessor:
+        """A callable from `(ids, scores)` to masked scores, for one generation."""
+        return self._grammar.logits_processor()
+
+
+# The first release's pickles name this function and the three engines' makers, with their files.
 def _compiled(cls: type[Grammar], *recipe: Any) -> Grammar:
     grammar = object.__new__(cls)
     grammar._compile(*recipe)
@@ -80,5 +90,12 @@ def _compiled(cls: type[Grammar], *recipe: Any) -> Grammar:
 
 
 def _ebnf_engine(text: str, vocabulary: Vocabulary, start: str, cache_bytes: int) -> Engine:
-    network = compile_network(_gbnf.parse(text, start))
+    network = compile_network(gbnf.parse(text, start))
     return _native.GrammarWalk(network, *vocabulary._tables, cache_bytes)
+
+
+_ENGINES: dict[str, Callable[..., Engine]] = {
+    "gbnf": _ebnf_engine,
+    "json_schema": json_schema_engine,
+    "regex": regex_engine,
+}

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from atom_fast._extras import import_extra
-from atom_fast._gbnf import GrammarError
+from atom_fast._base.bitmask import Words, pack_bits, unpack_bits
+from atom_fast._base.errors import GrammarError
+from atom_fast._base.extras import import_extra
 from atom_fast.grammar._vocabulary import Vocabulary
 
 # Room for a new line and deep indentation, but not for a model to pad for ever.
@@ -84,9 +84,9 @@ class _Alphabet:
         self.eos_token_id = id_of(b"\xff<eos>")
         self.texts = vocabulary._first_tokens, vocabulary.tokens
         # These pairs are for the first token and for later ones.
-        self.usable = [_words([bool(_usable(text)) for text in each]) for each in self.texts]
-        self.empty = [_words([text == b"" for text in each]) for each in self.texts]
-        self.eos = _words(np.isin(np.arange(len(vocabulary)), vocabulary.eos_ids))
+        self.usable = [pack_bits([bool(_usable(text)) for text in each]) for each in self.texts]
+        self.empty = [pack_bits([text == b"" for text in each]) for each in self.texts]
+        self.eos = pack_bits(np.isin(np.arange(len(vocabulary)), vocabulary.eos_ids))
 
     def __call__(self, text: bytes) -> list[int]:
         return [self.byte_ids[byte] for byte in text]
@@ -131,7 +131,7 @@ class GuidedWalk:
         alphabet, is_later = self._alphabet, bool(self._history)
         found = self._mask()
         if not is_later:
-            found = _words(_bits(found)[alphabet.first_ids])
+            found = pack_bits(unpack_bits(found)[alphabet.first_ids])
         words = found[: len(alphabet.eos)] & alphabet.usable[is_later] | alphabet.empty[is_later]
         if self.is_sentence():
             words |= alphabet.eos
@@ -147,7 +147,7 @@ class GuidedWalk:
             return False
         own = token if self._history else int(self._alphabet.first_ids[token])
         # A full lexer refuses tokens in silence, and only a mask brings that out.
-        is_taken = self._take(own) or (bool(_bits(self._mask())[own]) and self._take(own))
+        is_taken = self._take(own) or (bool(unpack_bits(self._mask())[own]) and self._take(own))
         if is_taken:
             self._history.append(own)
         return is_taken
@@ -167,13 +167,13 @@ class GuidedWalk:
         return bool(self._ask(lambda matcher: matcher.is_accepting()))
 
     def next_bytes(self) -> bytes:
-        return bytes(np.flatnonzero(_bits(self._mask())[self._alphabet.byte_ids]).tolist())
+        return bytes(np.flatnonzero(unpack_bits(self._mask())[self._alphabet.byte_ids]).tolist())
 
     def _take(self, token: int) -> bool:
         return bool(self._ask(lambda matcher: matcher.try_consume_tokens([token])))
 
-    def _mask(self) -> NDArray[np.uint32]:
-        return np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.uint32)
+    def _mask(self) -> Words:
+        return np.frombuffer(self._ask(lambda matcher: matcher.compute_bitmask()), np.int32)
 
     def _ask(self, question: Callable[[Any], Any]) -> Any:
         """Tries twice, as it may be other outputs that filled the lexer."""
@@ -197,12 +197,3 @@ def _error_of(matcher: Any) -> str:
 
 def _usable(text: bytes | None) -> bytes:
     return b"" if text is None or 0xFF in text else text
-
-
-def _words(bits: "list[bool] | NDArray[Any]") -> NDArray[np.uint32]:
-    packed = np.packbits(bits, bitorder="little")
-    return np.pad(packed, (0, -len(packed) % 4)).view(np.uint32)
-
-
-def _bits(words: NDArray[np.uint32]) -> NDArray[np.uint8]:
-    return np.unpackbits(words.view(np.uint8), bitorder="little")

@@ -5,7 +5,8 @@ from typing import Any, Protocol, SupportsIndex
 
 import torch
 
-from atom_fast._gbnf import GrammarError
+from atom_fast._base.bitmask import set_bits, words_for
+from atom_fast._base.errors import GrammarError
 from atom_fast.grammar._vocabulary import Vocabulary
 
 
@@ -31,12 +32,10 @@ class Engine(Protocol):
 class Matcher:
     """Follows one output, a token at a time. `Grammar.matcher` makes one."""
 
-    __module__ = "atom_fast.grammar"
-
     def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
         self._engine, self._vocabulary = engine, vocabulary
         self._texts, self._eos_ids = vocabulary.tokens, vocabulary.eos_ids
-        self._shape = ((len(self._texts) + 31) // 32,)
+        self._shape = (words_for(len(self._texts)),)
         self._tokens: list[int] = []
         self._is_finished = False
 
@@ -66,11 +65,11 @@ class Matcher:
         ):
             return self._copied_to(out)
         if self._is_finished:
-            _allow(self._eos_ids, out.zero_())
+            set_bits(out.zero_().numpy(), self._eos_ids)
         elif not self._engine.fill(out.data_ptr()):
             raise GrammarError(f"the vocabulary cannot spell what comes next: {self._expected()}")
         elif self._vocabulary._markers and self._ends_a_character():
-            _allow(self._vocabulary._markers, out)
+            set_bits(out.numpy(), self._vocabulary._markers)
         return out
 
     def accept(self, token: SupportsIndex) -> None:
@@ -142,9 +141,3 @@ class Matcher:
         following = self._engine.next_bytes()
         options = [f"a byte of {following!r:.120}"] * bool(following) + ["EOS"] * self.can_stop
         return f"{place} the grammar needs {' or '.join(options) or 'other text'}"
-
-
-def _allow(tokens: tuple[int, ...], mask: torch.Tensor) -> None:
-    words = mask.numpy().view("uint32")
-    for token in tokens:
-        words[token // 32] |= 1 << token % 32

@@ -4,8 +4,9 @@ import functools
 from array import array
 from collections.abc import Iterator
 
-from atom_fast import _gbnf, _native
-from atom_fast._gbnf import Characters, Choice, Literal, Node, Reference, Repeat, Sequence
+from atom_fast import _native
+from atom_fast.reference import gbnf
+from atom_fast.reference.gbnf import Characters, Choice, Literal, Node, Reference, Repeat, Sequence
 
 _RETURN = 0  # The state in which every rule ends.
 _LAST_OF_EACH_LENGTH = (0x7F, 0x7FF, 0xFFFF)
@@ -13,7 +14,7 @@ _LAST_OF_EACH_LENGTH = (0x7F, 0x7FF, 0xFFFF)
 _ByteRanges = tuple[tuple[int, int], ...]
 
 
-def compile_network(rules: _gbnf.Rules) -> _native.Network:
+def compile_network(rules: gbnf.Rules) -> _native.Network:
     builder = _Builder(rules)
     start = builder.rule(rules.start)
     while builder.unbuilt:
@@ -48,7 +49,7 @@ def _sequences_of(first: int, last: int) -> tuple[_ByteRanges, ...]:
 class _Builder:
     """Builds backwards: each node is given the state that follows it, and returns its first."""
 
-    def __init__(self, rules: _gbnf.Rules) -> None:
+    def __init__(self, rules: gbnf.Rules) -> None:
         self._rules = rules
         self._rule_states: dict[str, int] = {}
         self._class_states: dict[Characters, int] = {}

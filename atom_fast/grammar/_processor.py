@@ -3,14 +3,14 @@
 import copy
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 import torch
 
-from atom_fast._gbnf import GrammarError
-from atom_fast.grammar._grammar import Grammar
-from atom_fast.grammar._vocabulary import vocabulary_of
+from atom_fast._base.bitmask import unpack_bits
+from atom_fast._base.errors import GrammarError
+from atom_fast.grammar._matcher import Matcher
 
 _Tokens = tuple[int, ...]
 _Batch = torch.Tensor | Iterable[Iterable[SupportsIndex]]
@@ -18,24 +18,11 @@ _Batch = torch.Tensor | Iterable[Iterable[SupportsIndex]]
 _ONE_GENERATION = "A processor follows one generation: call logits_processor() for the next"
 
 
-class GrammarSampler:
-    """torch-grammar's interface. `tokenizer` may also be a `Vocabulary`."""
-
-    __module__ = "atom_fast.grammar"
-
-    def __init__(self, text: str, start_rule_name: str, tokenizer: Any) -> None:
-        self._grammar = Grammar(text, vocabulary_of(tokenizer), start_rule_name)
-
-    def logits_processor(self) -> "GrammarProcessor":
-        """A callable from `(ids, scores)` to masked scores, for one generation."""
-        return GrammarProcessor(self._grammar)
-
-
 class _Cursor:
     """A matcher that can be moved to any output, so its place is a saving and never a state."""
 
-    def __init__(self, grammar: Grammar) -> None:
-        self.matcher = grammar.matcher()
+    def __init__(self, matcher: Matcher) -> None:
+        self.matcher = matcher
         self.tokens: _Tokens = ()
 
     def fork(self) -> "_Cursor":
@@ -60,12 +47,15 @@ class _Cursor:
 
 
 class GrammarProcessor:
-    """Knows a row by its output, the ids after its prompt, and not by its place in the batch."""
+    """Masks the scores of one generation. `Grammar.logits_processor` makes one.
 
-    def __init__(self, grammar: Grammar) -> None:
-        self._vocabulary = grammar.vocabulary
+    It knows a row by its output, the ids after its prompt, and not by its place in the batch.
+    """
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._vocabulary = matcher._vocabulary
         self._prompts: list[_Tokens] = []
-        self._cursors: dict[_Tokens, _Cursor] = {(): _Cursor(grammar)}  # By the latest outputs.
+        self._cursors: dict[_Tokens, _Cursor] = {(): _Cursor(matcher)}  # By the latest outputs.
         self._lead: _Tokens = ()  # Given to accept_token before the first call.
         self._ahead = 0  # Tokens given to it since, which the ids have yet to show.
 
@@ -172,7 +162,7 @@ class GrammarProcessor:
         allowed = np.zeros(scores.shape, np.bool_)
         for row, output in zip(allowed, outputs, strict=True):
             if output in masks:
-                row[:] = np.unpackbits(masks[output].view(np.uint8), count=width, bitorder="little")
+                row[:] = unpack_bits(masks[output], width)
             else:
                 row[eos_ids] = True
             if not row.any():

@@ -6,25 +6,21 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from atom_fast import _native
-from atom_fast._gbnf import GrammarError
-from atom_fast.atoms import AtomTokenizer
-from atom_fast.grammar._tokenizers import fingerprint, token_texts
+from atom_fast._adapters.tokenizers import ID_STREAM, adapted
+from atom_fast._base.errors import GrammarError as GrammarError
+from atom_fast._base.pickles import PickledByName
 
 MAX_TOKENS = 1 << 20
 MAX_TOKEN_BYTES = 65_535
 MAX_TOTAL_BYTES = 256 << 20
 
-_ATOM_IDS, _ATOM_PAD, _ATOM_EOS = 266, 256, 258
-_ATOM_MARKERS = tuple(range(259, 265))
-
 _Texts = tuple[bytes | None, ...]
 _Ids = SupportsIndex | Iterable[SupportsIndex]
 
 
-class Vocabulary:
+class Vocabulary(PickledByName):
     """`tokens[id]` is that id's bytes, or None if it is never text. An EOS id is never text."""
 
-    __module__ = "atom_fast.grammar"
     __slots__ = (
         "__weakref__",
         "_eos_ids",
@@ -48,14 +44,7 @@ class Vocabulary:
         """
         if size is not None and not 0 < operator.index(size) <= MAX_TOKENS:
             raise GrammarError(f"size must be from 1 to {MAX_TOKENS:,}, not {size}")
-        first: list[bytes | None] | None
-        markers: tuple[int, ...]
-        if isinstance(tokenizer, AtomTokenizer):
-            tokens, first, markers = _atom_texts(), None, _ATOM_MARKERS
-            own_eos, pad_id = _ATOM_EOS, _ATOM_PAD
-        else:
-            (tokens, first), markers = token_texts(tokenizer), ()
-            own_eos, pad_id = tokenizer.eos_token_id, tokenizer.pad_token_id
+        tokens, first, markers, own_eos, pad_id = adapted(tokenizer).token_texts()
         if eos_ids is None and own_eos is None:
             raise GrammarError(
                 "the tokenizer has no EOS: give eos_ids to Vocabulary.from_tokenizer"
@@ -74,7 +63,8 @@ class Vocabulary:
     @classmethod
     def atom_stream(cls) -> "Vocabulary":
         """`AtomTokenizer`'s 266 ids. A marker adds no text, and may only follow a character."""
-        return _built(cls, _atom_texts(), _ATOM_EOS, None, _ATOM_MARKERS, _ATOM_PAD)
+        tokens, first, markers, eos_id, pad_id = ID_STREAM
+        return _built(cls, tokens, eos_id, first, markers, pad_id)
 
     @property
     def tokens(self) -> _Texts:
@@ -90,9 +80,17 @@ class Vocabulary:
     def __repr__(self) -> str:
         return f"<Vocabulary of {len(self):,} tokens, eos_ids={self._eos_ids}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        first = None if self._first_tokens is self._tokens else self._first_tokens
-        return _built, (type(self), self._tokens, self._eos_ids, first, self._markers, self._pad_id)
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "tokens": self._tokens,
+            "eos_ids": self._eos_ids,
+            "first_tokens": None if self._first_tokens is self._tokens else self._first_tokens,
+            "markers": self._markers,
+            "pad_id": self._pad_id,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._build(**state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Vocabulary":
         return self
@@ -123,9 +121,7 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     """`Vocabulary.from_tokenizer`, kept while the tokenizer lives and stays as it is."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
-    if isinstance(tokenizer, AtomTokenizer):
-        return Vocabulary.atom_stream()
-    key, state = id(tokenizer), fingerprint(tokenizer)
+    key, state = id(tokenizer), adapted(tokenizer).fingerprint()
     known = _KNOWN.get(key)
     if known is not None and known[0] == state:
         return known[1]
@@ -137,13 +133,10 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
 
 
 def _built(cls: type[Vocabulary], *parts: Any) -> Vocabulary:
+    """The first release's pickles name this function and this file."""
     vocabulary = object.__new__(cls)
     vocabulary._build(*parts)
     return vocabulary
-
-
-def _atom_texts() -> list[bytes | None]:
-    return [bytes([token]) if token < 256 else None for token in range(_ATOM_IDS)]
 
 
 def _distinct_ids(ids: Any) -> tuple[int, ...]:

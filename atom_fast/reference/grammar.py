@@ -8,16 +8,14 @@ import copy
 import itertools
 import operator
 from collections import defaultdict
-from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
+from typing import NamedTuple, Protocol, SupportsIndex
 
 import numpy as np
 import torch
 
-from atom_fast import _gbnf
-from atom_fast._gbnf import Characters, GrammarError
-
-if TYPE_CHECKING:
-    from atom_fast.grammar import Vocabulary
+from atom_fast._base.errors import GrammarError
+from atom_fast.reference import gbnf
+from atom_fast.reference.gbnf import Characters
 
 Symbol = str | Characters  # A rule's name, or one character of a class.
 Productions = dict[str, list[tuple[Symbol, ...]]]
@@ -33,7 +31,19 @@ UTF8 = {
 }
 
 
-def productions_of(rules: _gbnf.Rules) -> Productions:
+class Vocabulary(Protocol):
+    """What is read here of an `atom_fast.Vocabulary`."""
+
+    _first_tokens: tuple[bytes | None, ...]
+    _markers: tuple[int, ...]
+
+    @property
+    def tokens(self) -> tuple[bytes | None, ...]: ...
+    @property
+    def eos_ids(self) -> tuple[int, ...]: ...
+
+
+def productions_of(rules: gbnf.Rules) -> Productions:
     """Gives each choice and repetition a rule of its own."""
     productions: Productions = {SENTENCE: [(rules.start,)]}
     names = (f"<{number}>" for number in itertools.count())
@@ -42,16 +52,16 @@ def productions_of(rules: _gbnf.Rules) -> Productions:
         productions[name := next(names)] = list(bodies)
         return name
 
-    def symbols(node: _gbnf.Node) -> tuple[Symbol, ...]:
+    def symbols(node: gbnf.Node) -> tuple[Symbol, ...]:
         if isinstance(node, Characters):
             return (node,)
-        if isinstance(node, _gbnf.Literal):
+        if isinstance(node, gbnf.Literal):
             return tuple(Characters(((code, code),)) for code in map(ord, node.text))
-        if isinstance(node, _gbnf.Reference):
+        if isinstance(node, gbnf.Reference):
             return (node.name,)
-        if isinstance(node, _gbnf.Sequence):
+        if isinstance(node, gbnf.Sequence):
             return tuple(symbol for item in node.items for symbol in symbols(item))
-        if isinstance(node, _gbnf.Choice):
+        if isinstance(node, gbnf.Choice):
             return (new_rule(*map(symbols, node.options)),)
         item, more = new_rule(symbols(node.item)), new_rule(())
         if node.most is None:
@@ -127,9 +137,9 @@ class Row:
 class Grammar:
     """The twin of `atom_fast.Grammar`, with no cache and no limit on its work."""
 
-    def __init__(self, text: str, vocabulary: "Vocabulary", start: str = "root") -> None:
+    def __init__(self, text: str, vocabulary: Vocabulary, start: str = "root") -> None:
         self.vocabulary = vocabulary
-        rules = _gbnf.parse(text, start)
+        rules = gbnf.parse(text, start)
         productions = productions_of(rules)
         classes: set[Symbol] = {
             symbol

@@ -1,27 +1,20 @@
 """One sampling step on one row, stage by stage."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from atom_fast._rows import WORD, Failure
+from atom_fast._base.bitmask import WORD
+from atom_fast._base.errors import Status
+from atom_fast._contract.params import NUCLEUS_SLACK, SamplingParams
 from atom_fast.reference import noise
-
-if TYPE_CHECKING:
-    from atom_fast.sampling import SamplingParams
-
-# Top-p aims a little low, so that ten equal logits at p = 0.3 keep three in any precision.
-NUCLEUS_SLACK = 1 - 2.0**-21
 
 
 class RowFailure(ValueError):
-    def __init__(self, code: Failure) -> None:
+    def __init__(self, code: Status) -> None:
         super().__init__(code.name)
         self.code = code
 
@@ -43,9 +36,9 @@ def probabilities(
     scores = penalized_scores(logits, params, history)
     scores[~allowed_tokens(len(logits), params, list(history), step, bitmask)] = -np.inf
     if not (scores < np.inf).all():
-        raise RowFailure(Failure.NOT_FINITE)
+        raise RowFailure(Status.NOT_FINITE)
     if (scores == -np.inf).all():
-        raise RowFailure(Failure.NO_ALLOWED_TOKEN)
+        raise RowFailure(Status.NO_ALLOWED_TOKEN)
 
     tokens, weights = kept_tokens(scores, params)
     result[tokens] = weights / weights.sum()

@@ -1,31 +1,22 @@
 """The tables that hold a sampler's rows. Backends read them, and append to the history."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from atom_fast._rows import FIELD, HEADER, Failure, words_for
-from atom_fast.sampling._history_bound import HistoryBound
-from atom_fast.sampling._packing import PackedParams, pack
-from atom_fast.sampling._params import SamplingParams
-from atom_fast.sampling._values import MAX_HISTORY
+from atom_fast._base.bitmask import words_for
+from atom_fast._base.errors import Status
+from atom_fast._contract.layout import FIELD, HEADER, PackedParams, pack
+from atom_fast._contract.params import MAX_HISTORY, SamplingParams
+from atom_fast.sampling._rows import RowValues
 
 # Room kept free where none was reserved. A GPU keeps more: a graph may be captured at any time.
 _SPARE_HISTORY = {"cpu": 64, "cuda": 2048}
 _SPARE_ENTRIES = {"cpu": 1, "cuda": 256}
 _LENGTH_AND_STEP = slice(FIELD["length"], FIELD["step"] + 1)
-
-
-class Row(NamedTuple):
-    params: SamplingParams
-    seed: int
-    stream: int
-    history: NDArray[np.int32]
-    step: int = 0
-    status: int = 0
+_STEPS_BETWEEN_LOOKS = 512
 
 
 class RowState:
@@ -38,7 +29,7 @@ class RowState:
 
     def __init__(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[RowValues],
         vocab_size: int,
         device: torch.device,
         max_history: int | None = None,
@@ -51,7 +42,7 @@ class RowState:
         self.streams = [row.stream for row in rows]  # So that a reset need not read the device.
         self.max_history = max_history
         self.max_entries = max_entries
-        self._bound = HistoryBound()
+        self._bound = _HistoryBound()
         self._spare = _SPARE_HISTORY[device.type]
 
         self.header = self._table(len(FIELD), dtype=torch.int64)
@@ -67,7 +58,7 @@ class RowState:
     def history_capacity(self) -> int:
         return self.history.shape[1] - 1
 
-    def write(self, first: int, rows: Sequence[Row], *, replacing: bool = True) -> None:
+    def write(self, first: int, rows: Sequence[RowValues], *, replacing: bool = True) -> None:
         """Replaces the rows from `first` on, or raises and changes none."""
         distinct = {id(row.params): row.params for row in rows}
         packs = {key: self._pack(params, rows) for key, params in distinct.items()}
@@ -102,10 +93,10 @@ class RowState:
         self.streams[span] = [row.stream for row in rows]
         self._bound.include(longest)
 
-    def read(self) -> list[Row]:
+    def read(self) -> list[RowValues]:
         headers, history, status = self.headers(), self.history.cpu().numpy(), self.status.tolist()
         return [
-            Row(
+            RowValues(
                 params,
                 int(headers["seed"][index]),
                 int(headers["stream"][index]),
@@ -143,10 +134,10 @@ class RowState:
         uses = torch.zeros_like(self.status).index_add_(0, rows, named.int())
         lengths = self.header[rows, FIELD["length"]]
 
-        failure = (lengths >= self.history_capacity) * int(Failure.HISTORY_FULL)
-        failure.masked_fill_((tokens < 0) | (tokens >= self.vocab_size), Failure.BAD_TOKEN)
-        failure.masked_fill_(uses[rows] > 1, Failure.REPEATED_SLOT)
-        failure.masked_fill_(~named, Failure.BAD_SLOT).masked_fill_(slots == -1, Failure.NONE)
+        failure = (lengths >= self.history_capacity) * int(Status.HISTORY_FULL)
+        failure.masked_fill_((tokens < 0) | (tokens >= self.vocab_size), Status.BAD_TOKEN)
+        failure.masked_fill_(uses[rows] > 1, Status.REPEATED_SLOT)
+        failure.masked_fill_(~named, Status.BAD_SLOT).masked_fill_(slots == -1, Status.OK)
         self.status.scatter_reduce_(0, rows, failure.int(), "amax")
 
         recorded = named & (failure == 0)
@@ -203,7 +194,7 @@ class RowState:
         if self.max_entries is None and entries >= self.entries.shape[1]:
             self.entries = self._widened(self.entries, entries + 1)
 
-    def _pack(self, params: SamplingParams, rows: Sequence[Row]) -> PackedParams:
+    def _pack(self, params: SamplingParams, rows: Sequence[RowValues]) -> PackedParams:
         try:
             return pack(params, self.vocab_size)
         except ValueError as error:
@@ -237,6 +228,44 @@ class RowState:
             with torch.inference_mode(False):
                 return self._table(*shape, dtype=dtype)
         return torch.zeros((self.rows + 1, *shape), dtype=dtype, device=self.device)
+
+
+class _HistoryBound:
+    """An upper bound on the longest history, known to the host without waiting for the device.
+
+    Counting steps alone would grow the table for ever in a server whose rows rest and restart. So
+    now and then the true lengths are copied back, and used at a later step if they have arrived.
+    """
+
+    def __init__(self) -> None:
+        self._bound = 0
+        self._steps_since_look = 0
+        self._written_since_look = 0
+        self._lengths: torch.Tensor | None = None
+        self._arrival: torch.cuda.Event | None = None
+
+    def include(self, length: int) -> None:
+        self._bound = max(self._bound, length)
+        self._written_since_look = max(self._written_since_look, length)
+
+    def advance(self, header: torch.Tensor) -> int:
+        """Returns the bound once one more token is added."""
+        if self._steps_since_look >= _STEPS_BETWEEN_LOOKS:
+            self._look(header)
+        self._steps_since_look += 1
+        self._bound += 1
+        return self._bound
+
+    def _look(self, header: torch.Tensor) -> None:
+        if self._arrival is not None and not self._arrival.query():  # type: ignore[no-untyped-call]
+            return
+        if self._lengths is not None:
+            longest = max(int(self._lengths.max()), self._written_since_look)
+            self._bound = min(self._bound, longest + self._steps_since_look)
+        self._lengths = header[:, FIELD["length"]].to("cpu", non_blocking=True, copy=True)
+        if header.is_cuda:
+            self._arrival = torch.cuda.current_stream(header.device).record_event()
+        self._steps_since_look = self._written_since_look = 0
 
 
 def _upload(

@@ -1,22 +1,19 @@
+"""The stateless form of a step."""
+
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from atom_fast.sampling._new_rows import new_rows
-from atom_fast.sampling._params import SamplingParams
-from atom_fast.sampling._stepper import Stepper
-from atom_fast.sampling._tensors import LOGIT_TYPES, check_tensor
-from atom_fast.sampling._values import (
-    MAX_VOCAB,
-    counts,
-    integer,
-    one_a_row,
-    optional_flag,
-    token_ids,
-)
+from atom_fast._base.arguments import counts, integer, one_per_row, optional_flag
+from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
+from atom_fast._contract.params import MAX_VOCAB, SamplingParams, is_greedy
+from atom_fast.sampling._arguments import token_ids
+from atom_fast.sampling._compile import outside_graphs
+from atom_fast.sampling._rows import new_rows
+from atom_fast.sampling._sampler import Sampler
 
 
+@outside_graphs
 def sample(
     logits: torch.Tensor,
     params: SamplingParams | Sequence[SamplingParams],
@@ -47,26 +44,20 @@ def sample(
         raise ValueError("logits is on the meta device, which holds no values")
     vocab_size = integer("the vocabulary size of logits", width, 1, MAX_VOCAB)
     rows = new_rows(params, count)
-    if step is None and any(_is_seeded_draw(row.params) for row in rows):
+    if step is None and any(
+        row.params.seed is not None and not is_greedy(row.params) for row in rows
+    ):
         raise ValueError("a seeded draw needs step, or a loop would use the same noise every time")
     steps = counts("step", 0 if step is None else step, count)
-    histories = [()] * count if history is None else one_a_row("history", history, count)
+    histories = [()] * count if history is None else one_per_row("history", history, count)
     rows = [
         row._replace(
             history=token_ids(f"history[{index}]", histories[index], vocab_size), step=steps[index]
         )
         for index, row in enumerate(rows)
     ]
-    stepper = Stepper(
-        rows,
-        vocab_size,
-        logits.device,
-        backend,
-        strict=optional_flag("strict", strict, True),
-        max_history=max((len(row.history) for row in rows), default=0) + 1,
-    )
-    return stepper.step(logits, bitmask)
-
-
-def _is_seeded_draw(params: SamplingParams) -> bool:
-    return params.seed is not None and bool(np.float32(params.temperature)) and params.top_k != 1
+    sampler = Sampler.__new__(Sampler)
+    room = max((len(row.history) for row in rows), default=0) + 1
+    strict = optional_flag("strict", strict, True)
+    sampler._start(rows, vocab_size, logits.device, backend, strict, max_history=room)
+    return sampler.step(logits, bitmask)

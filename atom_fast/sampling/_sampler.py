@@ -1,20 +1,37 @@
+"""The `Sampler`: it checks a call, and hands a backend one request."""
+
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from atom_fast.sampling import _saved_state as saved_state
-from atom_fast.sampling import _tensors as tensors
-from atom_fast.sampling import _values as values
-from atom_fast.sampling._new_rows import checked_params, new_rows, resolve_seed
-from atom_fast.sampling._packing import pack
-from atom_fast.sampling._params import SamplingParams
-from atom_fast.sampling._row_state import Row
-from atom_fast.sampling._stepper import Stepper
+from atom_fast._base import arguments
+from atom_fast._base.arguments import MAX_SEED, integer, items, one_per_row, optional_flag
+from atom_fast._base.pickles import PickledByName
+from atom_fast._base.tensors import LOGIT_TYPES, check_tensor, resolve_device
+from atom_fast._contract.layout import MAX_ENTRIES, pack
+from atom_fast._contract.params import MAX_HISTORY, MAX_VOCAB, checked_params
+from atom_fast._contract.params import SamplingParams as SamplingParams
+from atom_fast._contract.request import Request
+from atom_fast.kernels.backends import choose_backend
+from atom_fast.sampling._arguments import (
+    check_host_slots,
+    check_output,
+    checked_bitmask,
+    checked_indices,
+    refuse_rows,
+    token_ids,
+)
+from atom_fast.sampling._backends import new_backend
+from atom_fast.sampling._compile import new_handle, outside_graphs, sampler_step
+from atom_fast.sampling._errors import error_from_status
+from atom_fast.sampling._row_state import RowState
+from atom_fast.sampling._rows import RowValues, loaded_rows, new_rows, resolve_seed, saved_state
 
 
-class Sampler:
+class Sampler(PickledByName, once_in="sampling"):
     """A fixed number of rows, each with its parameters, history, step, status and random key.
 
     Args:
@@ -31,6 +48,7 @@ class Sampler:
             `bad_words` together.
     """
 
+    @outside_graphs
     def __init__(
         self,
         params: SamplingParams | Sequence[SamplingParams],
@@ -44,26 +62,42 @@ class Sampler:
         max_history: int | None = None,
         max_entries: int | None = None,
     ) -> None:
-        vocab_size = values.integer("vocab_size", vocab_size, 1, values.MAX_VOCAB)
-        fill_token = values.integer("fill_token", fill_token, -(2**31), 2**31 - 1)
+        vocab_size = integer("vocab_size", vocab_size, 1, MAX_VOCAB)
+        fill_token = integer("fill_token", fill_token, -(2**31), 2**31 - 1)
         if max_history is not None:
-            max_history = values.integer("max_history", max_history, 0, values.MAX_HISTORY)
+            max_history = integer("max_history", max_history, 0, MAX_HISTORY)
         if max_entries is not None:
-            max_entries = values.integer("max_entries", max_entries, 0, values.MAX_ENTRIES)
+            max_entries = integer("max_entries", max_entries, 0, MAX_ENTRIES)
         device = resolve_device(device)
-        self._backend = backend
-        self._fill_token = fill_token
-        self._stepper = Stepper(
+        listed, strict = (
             new_rows(params, rows),
-            vocab_size,
-            device,
-            backend,
-            strict=values.optional_flag("strict", strict, device.type != "cuda"),
-            fill_token=fill_token,
-            max_history=max_history,
-            max_entries=max_entries,
+            optional_flag("strict", strict, device.type != "cuda"),
         )
-        self._state = self._stepper.state
+        self._start(
+            listed, vocab_size, device, backend, strict, fill_token, max_history, max_entries
+        )
+        self._handle = new_handle(self)
+
+    def _start(
+        self,
+        rows: Sequence[RowValues],
+        vocab_size: int,
+        device: torch.device,
+        backend: str,
+        strict: bool,
+        fill_token: int = 0,
+        max_history: int | None = None,
+        max_entries: int | None = None,
+    ) -> None:
+        chosen, home = choose_backend(backend, device)
+        self._device, self._strict = device, strict
+        self._backend_name, self._fill_token = backend, fill_token
+        self._state = RowState(rows, vocab_size, home, max_history, max_entries)
+        self._backend = new_backend(chosen, self._state, fill_token, device)
+        self._slots_on_host = home.type == "cpu"
+        self._loaded_failures = False  # A backend reports only its own.
+        # Quicker than torch.empty, which has a type and a device to parse.
+        self._new_tokens = torch.empty(0, dtype=torch.int64, device=device).new_empty
 
     def step(
         self,
@@ -89,8 +123,29 @@ class Sampler:
         Returns:
             int64 `[n]`: `out`, or a fresh tensor.
         """
-        return self._stepper.step(logits, bitmask, slots, out, logprobs_out)
+        if is_dynamo_compiling():
+            if out is None:
+                out = logits.new_empty(logits.shape[0], dtype=torch.int64)
+            sampler_step(self._handle, logits.detach(), bitmask, slots, out, logprobs_out)
+            return out
 
+        count, request = self._request(logits, bitmask, slots)
+        if out is None:
+            out = self._new_tokens(count)
+        else:
+            check_output("out", out, torch.int64, count, self._device)
+        if logprobs_out is not None:
+            check_output("logprobs_out", logprobs_out, torch.float32, count, self._device)
+        if count:
+            request.tokens, request.logprobs, request.record = out, logprobs_out, True
+            self._state.make_room()
+            if (self._backend.run(request) or self._loaded_failures) and self._strict:
+                self._check(out)
+        return out
+
+    _eager_step = step
+
+    @outside_graphs
     def probabilities(
         self,
         logits: torch.Tensor,
@@ -102,8 +157,14 @@ class Sampler:
 
         A failed or skipped row has all its mass on `fill_token`.
         """
-        return self._stepper.probabilities(logits, bitmask, slots)
+        count, request = self._request(logits, bitmask, slots)
+        request.probabilities = torch.empty(logits.shape, dtype=torch.float32, device=self._device)
+        self._state.pin_if_capturing()
+        if ((count and self._backend.run(request)) or self._loaded_failures) and self._strict:
+            self._check()
+        return request.probabilities
 
+    @outside_graphs
     def reset(
         self,
         row: int,
@@ -112,41 +173,44 @@ class Sampler:
     ) -> None:
         """Restarts one row at step 0 with this history. Without `params` it keeps its own."""
         state = self._state
-        row = values.integer("row", row, 0, state.rows - 1)
+        row = integer("row", row, 0, state.rows - 1)
         stream = state.streams[row] if params is None else 0
         params = state.params[row] if params is None else checked_params(params)
-        tokens = values.token_ids("history", history, state.vocab_size)
+        tokens = token_ids("history", history, state.vocab_size)
         # Any refusal comes before the seed, so that it leaves torch's generator alone too.
         state.fit(len(tokens), len(pack(params, state.vocab_size).entries))
-        state.write(row, [Row(params, resolve_seed(params), stream, tokens)])
+        state.write(row, [RowValues(params, resolve_seed(params), stream, tokens)])
 
+    @outside_graphs
     def accept(
         self, tokens: torch.Tensor | Sequence[int], *, slots: torch.Tensor | None = None
     ) -> None:
         """Records integer `[n]` tokens, one a row, as if they had been drawn."""
-        state, stepper = self._state, self._stepper
+        state = self._state
         if isinstance(tokens, torch.Tensor):
-            tokens = tensors.checked_indices("tokens", tokens, stepper.device).to(state.device)
+            tokens = checked_indices("tokens", tokens, self._device).to(state.device)
         else:
-            listed = values.items("tokens", tokens)
-            listed = [values.integer("tokens", token, -(2**63)) for token in listed]
+            listed = items("tokens", tokens)
+            listed = [integer("tokens", token, -(2**63)) for token in listed]
             tokens = torch.tensor(listed, dtype=torch.int64, device="cpu")
         if slots is not None:
-            slots = stepper.checked_slots(slots, len(tokens))
+            slots = self._checked_slots(slots, len(tokens))
         elif len(tokens) != state.rows:
-            tensors.refuse_rows("tokens", len(tokens), state.rows)
+            refuse_rows("tokens", len(tokens), state.rows)
         else:
             slots = torch.arange(state.rows, device=state.device)
         if tokens.is_cpu and slots.is_cpu:
-            values.token_ids("tokens", tokens[slots >= 0], state.vocab_size)
+            token_ids("tokens", tokens[slots >= 0], state.vocab_size)
         state.accept(tokens.to(state.device, non_blocking=True), slots)
-        if stepper.strict:
-            stepper.check()
+        if self._strict:
+            self._check()
 
+    @outside_graphs
     def rollback(self, counts: int | Sequence[int] | torch.Tensor) -> None:
         """Forgets the last tokens: one count, or one a row. A count may not exceed a row's step."""
-        self._state.rollback(values.counts("counts", counts, self._state.rows))
+        self._state.rollback(arguments.counts("counts", counts, self._state.rows))
 
+    @outside_graphs
     def reorder(
         self,
         rows: Sequence[int] | torch.Tensor,
@@ -159,12 +223,12 @@ class Sampler:
         """
         state = self._state
         sources = [
-            values.integer("a value in rows", source, 0, state.rows - 1)
-            for source in values.one_a_row("rows", rows, state.rows)
+            integer("a value in rows", source, 0, state.rows - 1)
+            for source in one_per_row("rows", rows, state.rows)
         ]
-        given = [] if seeds is None else values.one_a_row("seeds", seeds, state.rows)
+        given = [] if seeds is None else one_per_row("seeds", seeds, state.rows)
         new_seeds = {
-            row: values.integer("a value in seeds", seed, 0, values.MAX_SEED)
+            row: integer("a value in seeds", seed, 0, MAX_SEED)
             for row, seed in enumerate(given)
             if seed is not None
         }
@@ -173,31 +237,35 @@ class Sampler:
             state.rekey(row, dataclasses.replace(state.params[row], seed=seed), seed)
 
     @property
+    @outside_graphs
     def status(self) -> torch.Tensor:
         """int32 `[rows]` on the device: 0, or why the row failed since the last `check`."""
-        return self._state.status[:-1].to(self._stepper.device)
+        return self._state.status[:-1].to(self._device)
 
+    @outside_graphs
     def check(self) -> None:
         """Raises `SamplingError` if any row has failed, and clears the status."""
-        self._stepper.check()
+        self._check()
 
+    @outside_graphs
     def state_dict(self) -> dict[str, Any]:
         """Every row's parameters, key, history, step and status, as plain Python values."""
-        return saved_state.save(self._state.read(), self._state.vocab_size)
+        return saved_state(self._state.read(), self._state.vocab_size)
 
+    @outside_graphs
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict` of a sampler with as many rows and tokens, on any backend."""
-        rows = saved_state.load(state, self._state.rows, self._state.vocab_size)
+        rows = loaded_rows(state, self._state.rows, self._state.vocab_size)
         self._state.write(0, rows)
-        self._stepper.loaded_failures |= any(row.status for row in rows)
+        self._loaded_failures |= any(row.status for row in rows)
 
     def __getstate__(self) -> dict[str, Any]:
         options = {
             "vocab_size": self._state.vocab_size,
             "rows": self._state.rows,
-            "device": str(self._stepper.device),
-            "backend": self._backend,
-            "strict": self._stepper.strict,
+            "device": str(self._device),
+            "backend": self._backend_name,
+            "strict": self._strict,
             "fill_token": self._fill_token,
             "max_history": self._state.max_history,
             "max_entries": self._state.max_entries,
@@ -208,14 +276,39 @@ class Sampler:
         Sampler.__init__(self, SamplingParams(seed=0), **saved["options"])
         self.load_state_dict(saved["state"])
 
+    def _request(
+        self, logits: torch.Tensor, bitmask: torch.Tensor | None, slots: torch.Tensor | None
+    ) -> tuple[int, Request]:
+        """The number of rows of logits, and the checked inputs with no output asked for yet."""
+        state = self._state
+        count, width = check_tensor("logits", logits, LOGIT_TYPES, 2, self._device)
+        if width != state.vocab_size:
+            raise ValueError(f"logits has {width} columns, but vocab_size is {state.vocab_size}")
+        if slots is not None:
+            slots = self._checked_slots(slots, count)
+        elif count != state.rows:
+            raise ValueError(
+                f"logits has {count} rows, but the sampler has {state.rows}: "
+                "pass slots to step some"
+            )
+        if bitmask is not None:
+            bitmask = checked_bitmask(bitmask, count, self._device)
+        if logits.is_neg():  # A view whose sign torch has yet to apply.
+            logits = logits.resolve_neg()
+        return count, Request(logits, bitmask, slots)
 
-def resolve_device(device: torch.device | str | int) -> torch.device:
-    """The device as its tensors will report it: "cuda" becomes "cuda:0"."""
-    try:
-        resolved = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"device {device!r} cannot be used: {reason}") from error
-    if resolved.type == "meta":
-        raise ValueError("device 'meta' cannot be used: it holds no values")
-    return resolved
+    def _checked_slots(self, slots: torch.Tensor, count: int) -> torch.Tensor:
+        slots = checked_indices("slots", slots, self._device)
+        if len(slots) != count:
+            refuse_rows("slots", len(slots), count)
+        if self._slots_on_host:
+            slots = slots.cpu()
+            check_host_slots(slots.tolist(), self._state.rows)
+        return slots
+
+    def _check(self, tokens: torch.Tensor | None = None) -> None:
+        self._loaded_failures = False
+        status = self._state.status.tolist()
+        if any(status):
+            self._state.status.zero_()
+            raise error_from_status(status, tokens)

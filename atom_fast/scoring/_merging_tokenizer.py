@@ -1,9 +1,13 @@
-"""A tokenizer with new words, which stand in for the runs of pieces that spell them."""
+"""A tokenizer with new words, which stand in for the runs of pieces that spell them.
+
+The first release's pickles name this file.
+"""
 
 import operator
 from collections.abc import Iterable
 from typing import Any
 
+from atom_fast._base.pickles import PickledByName
 from atom_fast.scoring._phrases import merge_phrases
 
 _SHARED = frozenset(
@@ -11,7 +15,7 @@ _SHARED = frozenset(
 )
 
 
-class MergingTokenizer:
+class MergingTokenizer(PickledByName):
     """`encode`, `decode` and `len`, over a Hugging Face tokenizer that is left as it is.
 
     `add_tokens` would not do: it cuts the text around each word, which changes the other tokens.

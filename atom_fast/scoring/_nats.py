@@ -3,12 +3,11 @@
 import torch
 
 from atom_fast import _native
+from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
+from atom_fast.kernels.backends import choose_backend
 from atom_fast.reference import nats as reference
-from atom_fast.sampling._backend import choose_backend
-from atom_fast.sampling._cpu_backend import FLOAT_TYPES
-from atom_fast.sampling._tensors import check_tensor
 
-_LOGIT_TYPES = (*FLOAT_TYPES, torch.float64)
+_LOGIT_TYPES = (*LOGIT_TYPES, torch.float64)
 _TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint16, torch.uint8)
 
 
@@ -25,9 +24,16 @@ def token_nats(
     is not read. A target whose logit is -inf gives inf. A row with a NaN, a +inf, or nothing but
     -inf gives NaN. On a GPU, checking the targets waits for the device once.
     """
+    if torch.compiler.is_compiling():
+        nats: torch.Tensor = _operation(logits.detach(), targets, backend)
+        return nats
+    return _token_nats(logits, targets, backend)
+
+
+def _token_nats(logits: torch.Tensor, targets: torch.Tensor, backend: str) -> torch.Tensor:
     _check_tensors(logits, targets)
     device = logits.device
-    _, home = choose_backend(backend, device)
+    backend, home = choose_backend(backend, device)
     logits, targets = logits.detach().resolve_neg(), targets.long().contiguous()
     _check_range(targets, logits.shape[-1])
     if logits.numel() == 0:
@@ -38,7 +44,7 @@ def token_nats(
     logits, targets = logits.to(home), targets.to(home)
     nats = torch.empty_like(targets, dtype=torch.float32)
     by_row = _row_offsets(logits), targets.view(-1), nats.view(-1)
-    if backend == "triton" or home.type == "cuda":
+    if backend == "triton":
         from atom_fast.kernels.nats import write_nats
 
         write_nats(logits, *by_row)
@@ -47,10 +53,22 @@ def token_nats(
     return nats.to(device)
 
 
+# For `torch.compile` only, as the dispatch would slow a small call. Checking the targets reads
+# them back, which no CUDA graph can hold.
+_operation = torch.library.custom_op(
+    "atom_fast::token_nats", _token_nats, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+
+
+@_operation.register_fake
+def _(logits: torch.Tensor, targets: torch.Tensor, backend: str) -> torch.Tensor:
+    return targets.new_empty(targets.shape, dtype=torch.float32)
+
+
 def _write_on_cpu(
     logits: torch.Tensor, offsets: torch.Tensor, targets: torch.Tensor, out: torch.Tensor
 ) -> None:
-    layout = logits.data_ptr(), FLOAT_TYPES[logits.dtype], logits.shape[-1], logits.stride(-1)
+    layout = logits.data_ptr(), LOGIT_TYPES[logits.dtype], logits.shape[-1], logits.stride(-1)
     _native.token_nats(
         *layout, offsets.numpy(), targets.numpy(), out.numpy(), torch.get_num_threads()
     )

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from atom_fast.atoms import AtomTokenizer
+from atom_fast._adapters.models import logit_scale
+from atom_fast._adapters.tokenizers import adapted, check_tokenizer, is_id_stream
 from atom_fast.scoring._merging_tokenizer import MergingTokenizer
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
-from atom_fast.scoring._texts import Texts, check_tokenizer, checked_texts, ids_of
+from atom_fast.scoring._texts import Texts, checked_texts
 
 INITS = ("first", "sum", "mean")
 MAX_WORDS = 1 << 20
@@ -53,7 +54,7 @@ def new_tokens(
         biases += new if prior == "count" else np.quantile(old, float(prior))
         if head.bias is None:  # Then rows hold the priors, and a new row comes with its pieces'.
             biases -= [old[each[:1] if init == "first" else each].mean() for each in phrases]
-            biases /= _logit_scale(model.config.get_text_config())
+            biases /= logit_scale(model)
 
     with contextlib.ExitStack() as undo:
 
@@ -106,13 +107,12 @@ def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
     for index, word in enumerate(listed):
         if isinstance(word, str) and not word.strip():
             raise ValueError(f"words[{index}] is empty")
+    ids_of = adapted(tokenizer).text_ids
     # At the very start of a text, some tokenizers add a blank of their own.
-    lead, pieces = ids_of("a", tokenizer).tolist(), {}
+    lead, pieces = ids_of("a").tolist(), {}
     for word in dict.fromkeys(map(str.strip, checked_texts(listed, "words"))):
-        ids = ids_of(f"a {word}", tokenizer).tolist()
-        ids = (
-            ids[len(lead) :] if ids[: len(lead)] == lead else ids_of(f" {word}", tokenizer).tolist()
-        )
+        ids = ids_of(f"a {word}").tolist()
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else ids_of(f" {word}").tolist()
         if not ids or tokenizer.unk_token_id in ids:
             raise ValueError(f"the tokenizer cannot spell the word {word!r:.80}")
         if len(ids) == 1:
@@ -123,7 +123,7 @@ def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
 
 def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Linear]:
     check_tokenizer(tokenizer)
-    if isinstance(tokenizer, AtomTokenizer) or not hasattr(model, "get_output_embeddings"):
+    if is_id_stream(tokenizer) or not hasattr(model, "get_output_embeddings"):
         raise TypeError("new_tokens needs a Hugging Face causal model and its tokenizer")
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not (
@@ -138,13 +138,6 @@ def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Li
             "neither quantised nor offloaded"
         )
     return embedding, head
-
-
-def _logit_scale(config: Any) -> float:
-    """What the model multiplies its head's output by."""
-    if config.model_type.startswith("granite"):
-        return 1 / float(getattr(config, "logits_scaling", 1))
-    return float(getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1))
 
 
 def _with_rows(table: torch.Tensor, phrases: list[list[int]], init: str) -> torch.nn.Parameter:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from atom_fast.sampling._values import integer
+from atom_fast._adapters.tokenizers import adapted
+from atom_fast._base.arguments import integer
 from atom_fast.scoring._phrases import count_phrases
-from atom_fast.scoring._texts import Texts, checked_texts, ids_of
+from atom_fast.scoring._texts import Texts, checked_texts
 
 Prior = float | str | None
 Floats = NDArray[np.float64]
@@ -33,7 +34,8 @@ def log_frequencies(
     counts = np.zeros(old_size + len(phrases))
     # The id between texts is in no phrase, so none is counted across two of them.
     texts = [
-        np.append(ids_of(text, tokenizer), old_size) for text in checked_texts(sample, "sample")
+        np.append(adapted(tokenizer).text_ids(text), old_size)
+        for text in checked_texts(sample, "sample")
     ]
     ids = np.concatenate(texts)
     counts[:old_size] = np.bincount(ids)[:old_size]

@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from atom_fast._models import context_length, evaluating, forward_arguments
-from atom_fast._progress import progress_bar
-from atom_fast.sampling._values import integer
+from atom_fast._adapters.models import context_length, evaluating, forward_arguments
+from atom_fast._adapters.tokenizers import adapted, check_tokenizer
+from atom_fast._base.arguments import integer
+from atom_fast._base.pickles import PickledByName
+from atom_fast._base.progress import progress_bar
 from atom_fast.scoring._nats import token_nats
-from atom_fast.scoring._texts import Ids, Texts, check_tokenizer, checked_texts, ids_of, start_token
+from atom_fast.scoring._texts import Texts, checked_texts
+
+Ids = NDArray[np.int32]
 
 _IGNORED = -100
 # Also the tokens in a batch. With 262,144 entries, that many rows of logits are 1 or 2 GB.
@@ -20,10 +25,8 @@ _USUAL_WINDOW = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Score:
+class Score(PickledByName, once_in="scoring"):
     """Totals over all texts: `chars` are code points, and `bytes` are UTF-8's."""
-
-    __module__ = "atom_fast.scoring"
 
     nats: float
     chars: int
@@ -76,10 +79,11 @@ def score(
     if batch_size is not None:
         batch_size = integer("batch_size", batch_size, 1)
 
-    start, windows = start_token(model, tokenizer), list[_Window]()
+    tokenizer = adapted(tokenizer)
+    start, windows = tokenizer.start_token(model), list[_Window]()
     chars = size = tokens = 0
     for text in checked_texts(texts, "texts"):
-        ids = ids_of(text, tokenizer)
+        ids = tokenizer.text_ids(text)
         chars, size, tokens = chars + len(text), size + len(text.encode()), tokens + len(ids)
         windows += _windows(np.insert(ids, 0, start), window, overlap)
     _check_ids(model, windows)

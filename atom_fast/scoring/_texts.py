@@ -1,21 +1,8 @@
-"""Texts as the ids that are scored."""
+"""The texts that a caller gives, checked."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
-from atom_fast.atoms import AtomTokenizer
 
 Texts = str | Iterable[str]
-Ids = NDArray[np.int32]
-
-
-def check_tokenizer(tokenizer: Any) -> None:
-    if not (isinstance(tokenizer, AtomTokenizer) or hasattr(tokenizer, "eos_token_id")):
-        kind = type(tokenizer).__name__
-        raise TypeError(f"tokenizer must be Hugging Face's or an AtomTokenizer, not {kind}")
 
 
 def checked_texts(texts: Texts, name: str) -> Iterator[str]:
@@ -35,23 +22,3 @@ def checked_texts(texts: Texts, name: str) -> Iterator[str]:
             yield text
     if not has_text:
         raise ValueError(f"there is no text in {name}")
-
-
-def ids_of(text: str, tokenizer: Any) -> Ids:
-    """With no BOS or EOS. A special token's name in the text is text like any other."""
-    if isinstance(tokenizer, AtomTokenizer):
-        return tokenizer.encode_array(text, add_specials=False).astype(np.int32)
-    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-    return np.array(ids, np.int32)
-
-
-def start_token(model: Any, tokenizer: Any) -> int:
-    """BOS. A model that has none saw documents begin after an EOS."""
-    if isinstance(tokenizer, AtomTokenizer):
-        return tokenizer.bos_id
-    config = getattr(model, "config", None)
-    known = (tokenizer.bos_token_id, getattr(config, "bos_token_id", None), tokenizer.eos_token_id)
-    for token in known:
-        if token is not None:
-            return int(token)
-    raise ValueError("the tokenizer has no BOS or EOS, so the first token cannot be scored")

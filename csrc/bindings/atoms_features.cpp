@@ -12,7 +12,7 @@ namespace {
 namespace py = pybind11;
 
 // Room for a row on a cache-line boundary. As a holder's owner it needs no allocation of its own.
-struct Row {
+struct FeatureRow {
   float floats[atoms::kFeatureDim + 15];
 
   float* data() { return floats + -reinterpret_cast<std::uintptr_t>(floats) % 64 / sizeof(float); }
@@ -29,7 +29,7 @@ py::object row_capsule(py::handle payload, py::handle recipe_bytes) {
   recipe.code = static_cast<atoms::Boundary>(recipe.code & atoms::kGenerated);
   const atoms::Text text{reinterpret_cast<const std::uint8_t*>(PyBytes_AS_STRING(payload.ptr())),
                          static_cast<std::size_t>(length)};
-  std::unique_ptr<DlpackHolder<Row>> holder(new DlpackHolder<Row>);
+  std::unique_ptr<DlpackHolder<FeatureRow>> holder(new DlpackHolder<FeatureRow>);
   float* row = holder->owner.data();
   std::uint8_t level;
   write_features(recipe.settings, {text, &length, &recipe.code, 1, recipe.start}, recipe.memory,

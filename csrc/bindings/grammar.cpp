@@ -48,7 +48,7 @@ void raise_limit_as_grammar_error(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
   } catch (const LimitError& error) {
-    py::set_error(py::module_::import("atom_fast._gbnf").attr("GrammarError"), error.what());
+    py::set_error(py::module_::import("atom_fast._base.errors").attr("GrammarError"), error.what());
   }
 }
 

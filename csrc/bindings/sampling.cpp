@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
+#include <string>
 
 #include "bindings/gil.h"
+#include "bindings/objects.h"
 #include "sampling/step.h"
 
 namespace atom_fast::bindings {
@@ -21,6 +23,51 @@ constexpr std::size_t kWorkWorthTheGil = 1 << 16;
 
 template <typename Item>
 using Array = py::array_t<Item, py::array::c_style>;
+
+// The request's fields and what is asked of its tensors. Interned names are found quickest.
+struct Names {
+  PyObject* logits = PyUnicode_InternFromString("logits");
+  PyObject* bitmask = PyUnicode_InternFromString("bitmask");
+  PyObject* slots = PyUnicode_InternFromString("slots");
+  PyObject* tokens = PyUnicode_InternFromString("tokens");
+  PyObject* logprobs = PyUnicode_InternFromString("logprobs");
+  PyObject* probabilities = PyUnicode_InternFromString("probabilities");
+  PyObject* record = PyUnicode_InternFromString("record");
+  PyObject* data_ptr = PyUnicode_InternFromString("data_ptr");
+  PyObject* shape = PyUnicode_InternFromString("shape");
+  PyObject* stride = PyUnicode_InternFromString("stride");
+};
+
+const Names& names() {
+  static const Names interned;
+  return interned;
+}
+
+py::object call(py::handle tensor, PyObject* method) {
+  return owned(PyObject_CallMethodNoArgs(tensor.ptr(), method));
+}
+
+std::ptrdiff_t item(py::handle tuple, int index) {
+  PyObject* const number = PyTuple_GetItem(tuple.ptr(), index);
+  if (!number) throw py::error_already_set();
+  return py::handle(number).cast<std::ptrdiff_t>();
+}
+
+void* address_of(py::handle tensor) {
+  return reinterpret_cast<void*>(call(tensor, names().data_ptr).cast<std::uintptr_t>());
+}
+
+// A tensor subclass may only wrap others.
+void* memory_of(py::handle tensor, const char* name) {
+  void* const address = address_of(tensor);
+  if (!address) throw std::invalid_argument(std::string(name) + " has no memory of its own");
+  return address;
+}
+
+Column column_of(py::handle tensor, const char* name) {
+  if (tensor.is_none()) return {};
+  return {memory_of(tensor, name), item(call(tensor, names().stride), 0)};
+}
 
 // Owns a reference to each table, so one that the sampler replaces outlives the calls reading it.
 class SamplerTables {
@@ -46,54 +93,43 @@ class SamplerTables {
                std::size_t(entries.shape(1))};
   }
 
-  bool step(const py::tuple& inputs, std::uintptr_t tokens, std::ptrdiff_t token_stride,
-            std::uintptr_t logprobs, std::ptrdiff_t logprob_stride) const {
-    const Batch batch = batch_from(inputs);
-    if (!tokens) throw std::invalid_argument("out has no memory of its own");
+  bool run(py::handle given, int logit_type, py::handle status, std::size_t threads) const {
+    Request request = request_from(given);
+    request.type = simd::FloatType(logit_type);
+    request.status = static_cast<std::int32_t*>(address_of(status));
+    request.fill_token = fill_token_;
+    request.threads = request.rows > 1 ? threads : 1;
     std::optional<WithoutGil> released;
-    if (is_long(batch)) released.emplace();
-    return sampling::step(tables_, batch, {reinterpret_cast<void*>(tokens), token_stride},
-                          {reinterpret_cast<void*>(logprobs), logprob_stride});
-  }
-
-  bool probabilities(const py::tuple& inputs, std::uintptr_t out) const {
-    const Batch batch = batch_from(inputs);
-    std::optional<WithoutGil> released;
-    if (is_long(batch)) released.emplace();
-    return sampling::probabilities(tables_, batch, reinterpret_cast<float*>(out));
+    if (request.rows >= 8 || work_of(tables_, request) >= kWorkWorthTheGil) released.emplace();
+    return sampling::run(tables_, request);
   }
 
  private:
-  bool is_long(const Batch& batch) const {
-    return batch.rows >= 8 || work_of(tables_, batch) >= kWorkWorthTheGil;
-  }
-
-  // The order is that of `_Inputs` in _cpu_backend.py.
-  Batch batch_from(const py::tuple& inputs) const {
-    std::ptrdiff_t values[11];
-    if (inputs.size() != std::size(values))
-      throw std::invalid_argument("inputs has a wrong length");
-    for (std::size_t index = 0; index < std::size(values); ++index) {
-      values[index] = PyLong_AsSsize_t(PyTuple_GET_ITEM(inputs.ptr(), index));
-      if (values[index] == -1 && PyErr_Occurred()) throw py::error_already_set();
+  Request request_from(py::handle given) const {
+    const auto field = [&](PyObject* name) { return owned(PyObject_GetAttr(given.ptr(), name)); };
+    Request request;
+    const py::object logits = field(names().logits);
+    request.rows = tables_.rows;
+    request.logits = memory_of(logits, "logits");
+    const py::object strides = call(logits, names().stride);
+    request.row_stride = item(strides, 0);
+    request.token_stride = item(strides, 1);
+    if (const py::object bitmask = field(names().bitmask); !bitmask.is_none()) {
+      request.bitmask_words = item(owned(PyObject_GetAttr(bitmask.ptr(), names().shape)), 1);
+      request.bitmask_stride = item(call(bitmask, names().stride), 0);
+      if (request.bitmask_words) request.bitmask = memory_of(bitmask, "bitmask");
     }
-    const auto [rows, logits, type, row_stride, token_stride, bitmask, bitmask_stride,
-                bitmask_words, slots, status, threads] = values;
-    if (!logits) throw std::invalid_argument("logits has no memory of its own");
-    if (!bitmask && bitmask_words > 0)
-      throw std::invalid_argument("bitmask has no memory of its own");
-    return {std::size_t(rows),
-            reinterpret_cast<const void*>(logits),
-            simd::FloatType(type),
-            row_stride,
-            token_stride,
-            reinterpret_cast<const void*>(bitmask),
-            bitmask_stride,
-            bitmask_words,
-            reinterpret_cast<const void*>(slots),
-            reinterpret_cast<std::int32_t*>(status),
-            fill_token_,
-            std::size_t(threads)};
+    if (const py::object slots = field(names().slots); !slots.is_none()) {
+      request.rows = item(owned(PyObject_GetAttr(slots.ptr(), names().shape)), 0);
+      request.slots = memory_of(slots, "slots");
+    }
+    request.tokens = column_of(field(names().tokens), "out");
+    request.logprobs = column_of(field(names().logprobs), "logprobs_out");
+    if (const py::object shares = field(names().probabilities); !shares.is_none()) {
+      request.probabilities = static_cast<float*>(memory_of(shares, "probabilities"));
+    }
+    request.record = field(names().record).ptr() == Py_True;
+    return request;
   }
 
   py::tuple owners_;
@@ -101,19 +137,18 @@ class SamplerTables {
   Tables tables_;
 };
 
-// For the test that rows.h and _rows.py agree.
 py::dict row_layout() {
-  PYBIND11_NUMPY_DTYPE(Header, length, step, seed, stream, repetition_penalty, frequency_penalty,
-                       presence_penalty, penalty_window, ban_window, no_repeat_ngram, min_tokens,
-                       has_permitted, top_k, scale, nucleus, min_gap, bias_end, forced_end,
-                       stop_end, bad_words_end, longest_bad_word);
+  py::list header;
+#define ATOM_FAST_DESCRIBE(Type, name) header.append(py::make_tuple(#name, py::dtype::of<Type>()));
+  ATOM_FAST_HEADER_FIELDS(ATOM_FAST_DESCRIBE)
+#undef ATOM_FAST_DESCRIBE
   using namespace py::literals;
-  const py::dict failures(
-      "NONE"_a = int(Failure::kNone), "NO_ALLOWED_TOKEN"_a = int(Failure::kNoAllowedToken),
-      "NOT_FINITE"_a = int(Failure::kNotFinite), "HISTORY_FULL"_a = int(Failure::kHistoryFull),
-      "BAD_TOKEN"_a = int(Failure::kBadToken), "REPEATED_SLOT"_a = int(Failure::kRepeatedSlot),
-      "BAD_SLOT"_a = int(Failure::kBadSlot));
-  return py::dict("header"_a = py::dtype::of<Header>(), "word"_a = kWord, "failures"_a = failures);
+  const py::dict statuses(
+      "OK"_a = int(Status::kOk), "NO_ALLOWED_TOKEN"_a = int(Status::kNoAllowedToken),
+      "NOT_FINITE"_a = int(Status::kNotFinite), "HISTORY_FULL"_a = int(Status::kHistoryFull),
+      "BAD_TOKEN"_a = int(Status::kBadToken), "REPEATED_SLOT"_a = int(Status::kRepeatedSlot),
+      "BAD_SLOT"_a = int(Status::kBadSlot));
+  return py::dict("header"_a = header, "word"_a = kWord, "statuses"_a = statuses);
 }
 
 }  // namespace
@@ -126,13 +161,8 @@ void bind_sampling(py::module_& module) {
            py::arg("vocab_size"), py::arg("fill_token"), py::arg("header").noconvert(),
            py::arg("permitted").noconvert(), py::arg("history").noconvert(),
            py::arg("entries").noconvert())
-      .def("step", &SamplerTables::step)
-      .def("probabilities", &SamplerTables::probabilities);
-  module.def("sampler_row_layout", [] {
-    // NumPy types can be registered only once.
-    static const py::handle layout = row_layout().release();
-    return layout;
-  });
+      .def("run", &SamplerTables::run);
+  module.def("sampler_row_layout", &row_layout);
 }
 
 }  // namespace atom_fast::bindings

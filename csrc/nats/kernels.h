@@ -12,7 +12,7 @@
 
 namespace atom_fast::nats {
 
-struct Row {
+struct LogitRow {
   const char* first;
   simd::FloatType type;
   std::ptrdiff_t size;
@@ -25,7 +25,7 @@ struct Mass {
   double total;
 };
 
-using Kernel = Mass(const Row& row);
+using Kernel = Mass(const LogitRow& row);
 
 namespace baseline {
 Kernel mass_of;

@@ -98,7 +98,7 @@ int gather(const char* from, std::ptrdiff_t step, int count, char* to) {
 }
 
 template <Type kType>
-Mass mass_as(const Row& row) {
+Mass mass_as(const LogitRow& row) {
   constexpr int kBytes = simd::size_of(kType);
   char gathered[kBlock * kBytes];
   Mass mass{-INFINITY, 0};
@@ -122,7 +122,7 @@ Mass mass_as(const Row& row) {
 
 }  // namespace
 
-Mass mass_of(const Row& row) {
+Mass mass_of(const LogitRow& row) {
   if (row.type == Type::kFloat32) return mass_as<Type::kFloat32>(row);
   if (row.type == Type::kFloat16) return mass_as<Type::kFloat16>(row);
   return mass_as<Type::kBfloat16>(row);

@@ -26,8 +26,8 @@ float row_nats(const Batch& batch, std::size_t index, Kernel* mass_of) {
   if (target == kIgnored) return 0;
   if (target < 0 || target >= batch.vocab_size) return NAN;
   const std::ptrdiff_t bytes = simd::size_of(batch.type);
-  const Row row{batch.logits + batch.offsets[index] * bytes, batch.type, batch.vocab_size,
-                batch.token_stride * bytes};
+  const LogitRow row{batch.logits + batch.offsets[index] * bytes, batch.type, batch.vocab_size,
+                     batch.token_stride * bytes};
   const Mass mass = mass_of(row);
   if (!std::isfinite(mass.best)) return NAN;
   // The gap comes first: added to a huge logit, the logarithm would be rounded away.

@@ -23,8 +23,9 @@ struct Wanted {
   float* probabilities;  // zeros on entry
 };
 
-// Expects the workspace as mark_allowed and mark_adjusted leave it.
-using Kernel = Failure(const Row& row, const Logits& logits, Workspace& workspace, Wanted wanted);
+// Expects the workspace as mark_allowed and mark_edited leave it.
+using Kernel = Status(const RowView& row, const Logits& logits, Workspace& workspace,
+                      Wanted wanted);
 
 namespace baseline {
 Kernel sample_row;

@@ -31,20 +31,20 @@ void write_probabilities(const Scores& scores, const Words& words, const Weigher
 
 }  // namespace
 
-Failure sample_row(const Row& row, const Logits& logits, Workspace& workspace, Wanted wanted) {
+Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace, Wanted wanted) {
   const Scores scores(logits, workspace);
   Words words = scores.all_words(row.vocab_size);
-  if (!scores.find_maxima(words) || !score_adjusted(row, logits, workspace)) {
-    return Failure::kNotFinite;
+  if (!scores.find_maxima(words) || !score_edited(row, logits, workspace)) {
+    return Status::kNotFinite;
   }
   const float best = largest(words.maxima, words.count);
-  if (best == kInfinity) return Failure::kNotFinite;
-  if (best == -kInfinity) return Failure::kNoAllowedToken;
+  if (best == kInfinity) return Status::kNotFinite;
+  if (best == -kInfinity) return Status::kNoAllowedToken;
 
   const Weigher weigher(best, row.header.scale);
   const Cut cut = apply_filters(row.header, scores, weigher, words, workspace);
   // Only logits that change under the step can leave no word.
-  if (!words.count) return Failure::kNoAllowedToken;
+  if (!words.count) return Status::kNoAllowedToken;
 
   double total = 0;
   if (wanted.logprob || wanted.probabilities) {
@@ -55,9 +55,9 @@ Failure sample_row(const Row& row, const Logits& logits, Workspace& workspace, W
   }
   if (wanted.token) {
     const Winner winner = draw(row.header, scores, words, weigher, cut, workspace);
-    if (winner.id < 0) return Failure::kNoAllowedToken;
+    if (winner.id < 0) return Status::kNoAllowedToken;
     *wanted.token = winner.id;
     if (wanted.logprob) *wanted.logprob = std::log(winner.mass / total);
   }
-  return Failure::kNone;
+  return Status::kOk;
 }

@@ -6,11 +6,11 @@
 namespace atom_fast::sampling {
 namespace {
 
-void ban(const Row& row, std::int32_t token, Workspace& workspace) {
+void ban(const RowView& row, std::int32_t token, Workspace& workspace) {
   if (row.has_token(token)) workspace.plain[token / kWord] &= ~(1u << token % kWord);
 }
 
-void mark_unmasked(const Row& row, const Bitmask& bitmask, std::uint32_t* allowed) {
+void mark_unmasked(const RowView& row, const Bitmask& bitmask, std::uint32_t* allowed) {
   const std::size_t words = words_for(row.vocab_size);
   const std::size_t given = bitmask ? std::min(bitmask->size, words) : words;
   if (!bitmask) {
@@ -27,7 +27,7 @@ void mark_unmasked(const Row& row, const Bitmask& bitmask, std::uint32_t* allowe
 
 // Bans whatever has followed the history's last n - 1 tokens before. The search is Knuth, Morris
 // and Pratt's, so a history that loops costs its length and not n times that.
-void ban_repeated_ngrams(const Row& row, std::size_t n, Workspace& workspace) {
+void ban_repeated_ngrams(const RowView& row, std::size_t n, Workspace& workspace) {
   if (n == 1) {
     for (std::int32_t token : row.history) ban(row, token, workspace);
     return;
@@ -54,7 +54,7 @@ void ban_repeated_ngrams(const Row& row, std::size_t n, Workspace& workspace) {
   }
 }
 
-void ban_bad_words(const Row& row, Workspace& workspace) {
+void ban_bad_words(const RowView& row, Workspace& workspace) {
   for (std::size_t index = 0; index < row.bad_words.size; ++index) {
     const Entry* const last = row.bad_words.items + index;
     // On a token that ends no word this wraps round, and is too long.
@@ -69,7 +69,7 @@ void ban_bad_words(const Row& row, Workspace& workspace) {
 
 }  // namespace
 
-void mark_allowed(const Row& row, const Bitmask& bitmask, Workspace& workspace) {
+void mark_allowed(const RowView& row, const Bitmask& bitmask, Workspace& workspace) {
   const Header& header = row.header;
   mark_unmasked(row, bitmask, workspace.plain.data());
   for (std::int32_t token : row.history.last(header.ban_window)) ban(row, token, workspace);

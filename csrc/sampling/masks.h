@@ -12,6 +12,6 @@ namespace atom_fast::sampling {
 using Bitmask = std::optional<Run<std::uint32_t>>;
 
 // Fills workspace.plain with a bit for each allowed token.
-void mark_allowed(const Row& row, const Bitmask& bitmask, Workspace& workspace);
+void mark_allowed(const RowView& row, const Bitmask& bitmask, Workspace& workspace);
 
 }  // namespace atom_fast::sampling

@@ -4,11 +4,11 @@
 
 namespace atom_fast::sampling {
 
-void mark_adjusted(const Row& row, Workspace& workspace) {
-  std::uint32_t *const plain = workspace.plain.data(), *const adjusted = workspace.adjusted.data();
+void mark_edited(const RowView& row, Workspace& workspace) {
+  std::uint32_t *const plain = workspace.plain.data(), *const edited = workspace.edited.data();
   Adjustment* const adjustments = workspace.adjustments.data();
-  std::int32_t* const listed = workspace.adjusted_tokens.data();
-  std::fill_n(adjusted, words_for(row.vocab_size), 0u);
+  std::int32_t* const listed = workspace.edited_tokens.data();
+  std::fill_n(edited, words_for(row.vocab_size), 0u);
 
   // A token's first mention resets its count, so no count is cleared beforehand. There is no
   // branch on that, since in real text it would be a coin toss.
@@ -17,24 +17,24 @@ void mark_adjusted(const Row& row, Workspace& workspace) {
     if (!row.has_token(token)) return;
     const std::uint32_t word = token / kWord, fresh = plain[word] & 1u << token % kWord;
     plain[word] ^= fresh;
-    adjusted[word] |= fresh;
+    edited[word] |= fresh;
     adjustments[token].count = (adjustments[token].count & (fresh ? 0u : ~0u)) + times;
     listed[count] = token;
     count += fresh != 0;
   };
   for (const Entry& entry : row.bias) mention(entry.key, 0);
   for (std::int32_t token : row.history.last(row.header.penalty_window)) mention(token, 1);
-  workspace.adjusted_count = count;
+  workspace.edited_count = count;
 }
 
-bool score_adjusted(const Row& row, const Logits& logits, Workspace& workspace) {
+bool score_edited(const RowView& row, const Logits& logits, Workspace& workspace) {
   const float repetition = row.header.repetition_penalty;
   const float frequency = row.header.frequency_penalty;
   const float presence = row.header.presence_penalty;
   const Entry* bias = row.bias.begin();
   bool any_nan = false;
-  for (std::size_t index = 0; index < workspace.adjusted_count; ++index) {
-    const std::uint32_t token = workspace.adjusted_tokens[index];
+  for (std::size_t index = 0; index < workspace.edited_count; ++index) {
+    const std::uint32_t token = workspace.edited_tokens[index];
     float score = logits.at(token);
     // The biased tokens lead the list, in the order of their entries, less the masked ones.
     while (bias != row.bias.end() && std::uint32_t(bias->key) != token) ++bias;

@@ -9,10 +9,10 @@
 
 namespace atom_fast::sampling {
 
-// Moves the allowed tokens that are biased or seen from `plain` to `adjusted`, and counts them.
-void mark_adjusted(const Row& row, Workspace& workspace);
+// Moves the allowed tokens that are biased or seen from `plain` to `edited`, and counts them.
+void mark_edited(const RowView& row, Workspace& workspace);
 
 // Gives those tokens their scores, and raises the maxima of their words. False if one is NaN.
-bool score_adjusted(const Row& row, const Logits& logits, Workspace& workspace);
+bool score_edited(const RowView& row, const Logits& logits, Workspace& workspace);
 
 }  // namespace atom_fast::sampling

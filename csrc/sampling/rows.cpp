@@ -4,7 +4,7 @@
 
 namespace atom_fast::sampling {
 
-Row::Row(const Tables& tables, std::size_t row)
+RowView::RowView(const Tables& tables, std::size_t row)
     : header(tables.headers[row]),
       vocab_size(tables.vocab_size),
       permitted(tables.permitted + row * words_for(vocab_size)) {

@@ -1,4 +1,5 @@
-// What a sampler's row looks like in memory. Mirrors atom_fast/_rows.py, which explains the fields.
+// What a sampler's row looks like in memory. atom_fast/_contract/params.py explains the fields, and
+// importing the sampler fails if this file disagrees with it.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +11,8 @@ constexpr int kWord = 32;
 
 constexpr std::size_t words_for(std::size_t tokens) { return (tokens + kWord - 1) / kWord; }
 
-enum class Failure : std::int32_t {
-  kNone = 0,
+enum class Status : std::int32_t {
+  kOk = 0,
   kNoAllowedToken = 1,
   kNotFinite = 2,
   kHistoryFull = 3,
@@ -20,28 +21,33 @@ enum class Failure : std::int32_t {
   kBadSlot = 6,
 };
 
+#define ATOM_FAST_HEADER_FIELDS(FIELD)  \
+  FIELD(std::int64_t, length)           \
+  FIELD(std::int64_t, step)             \
+  FIELD(std::uint64_t, seed)            \
+  FIELD(std::int64_t, stream)           \
+  FIELD(std::int64_t, has_permitted)    \
+  FIELD(double, repetition_penalty)     \
+  FIELD(double, frequency_penalty)      \
+  FIELD(double, presence_penalty)       \
+  FIELD(std::int64_t, penalty_window)   \
+  FIELD(std::int64_t, ban_window)       \
+  FIELD(std::int64_t, no_repeat_ngram)  \
+  FIELD(std::int64_t, longest_bad_word) \
+  FIELD(std::int64_t, min_tokens)       \
+  FIELD(double, scale)                  \
+  FIELD(std::int64_t, top_k)            \
+  FIELD(double, nucleus)                \
+  FIELD(double, min_gap)                \
+  FIELD(std::int64_t, bias_end)         \
+  FIELD(std::int64_t, forced_end)       \
+  FIELD(std::int64_t, stop_end)         \
+  FIELD(std::int64_t, bad_words_end)
+
 struct Header {
-  std::int64_t length;
-  std::int64_t step;
-  std::uint64_t seed;
-  std::int64_t stream;
-  double repetition_penalty;
-  double frequency_penalty;
-  double presence_penalty;
-  std::int64_t penalty_window;
-  std::int64_t ban_window;
-  std::int64_t no_repeat_ngram;
-  std::int64_t min_tokens;
-  std::int64_t has_permitted;
-  std::int64_t top_k;
-  double scale;
-  double nucleus;
-  double min_gap;
-  std::int64_t bias_end;
-  std::int64_t forced_end;
-  std::int64_t stop_end;
-  std::int64_t bad_words_end;
-  std::int64_t longest_bad_word;
+#define ATOM_FAST_MEMBER(Type, name) Type name;
+  ATOM_FAST_HEADER_FIELDS(ATOM_FAST_MEMBER)
+#undef ATOM_FAST_MEMBER
 };
 
 struct Entry {
@@ -77,8 +83,8 @@ struct Run {
 // One state row as a step sees it. A thread that misuses the sampler may be rewriting the tables,
 // so the header is a copy, the runs are cut to fit, and a token from a run is checked where it is
 // used.
-struct Row {
-  Row(const Tables& tables, std::size_t row);
+struct RowView {
+  RowView(const Tables& tables, std::size_t row);
 
   bool has_token(std::int32_t token) const { return std::uint32_t(token) < vocab_size; }
 

@@ -59,10 +59,10 @@ class Scores {
     const std::uint32_t plain = workspace_.plain[word];
     if (plain == ~0u) return scores;
     mask(scores, plain);
-    if (const std::uint32_t adjusted = workspace_.adjusted[word]) {
+    if (const std::uint32_t edited = workspace_.edited[word]) {
       for (int part = 0; part < kParts; ++part) {
         const Floats changed = load_lanes(&workspace_.adjustments[word * kWord + part * kLanes]);
-        scores.parts[part] = where_bits(adjusted, part * kLanes, changed, scores.parts[part]);
+        scores.parts[part] = where_bits(edited, part * kLanes, changed, scores.parts[part]);
       }
     }
     return scores;

@@ -32,13 +32,13 @@ void put(Column column, std::ptrdiff_t index, Value value) {
   std::memcpy(static_cast<char*>(column.first) + offset, &value, sizeof value);
 }
 
-std::int64_t slot_of(const Batch& batch, std::size_t index) {
+std::int64_t slot_of(const Request& request, std::size_t index) {
   std::int64_t slot = index;
-  if (batch.slots) std::memcpy(&slot, static_cast<const char*>(batch.slots) + 8 * index, 8);
+  if (request.slots) std::memcpy(&slot, static_cast<const char*>(request.slots) + 8 * index, 8);
   return slot;
 }
 
-std::optional<std::int32_t> forced_token(const Row& row) {
+std::optional<std::int32_t> forced_token(const RowView& row) {
   const auto before = [](const Entry& entry, std::int64_t step) { return entry.key < step; };
   const Entry* found =
       std::lower_bound(row.forced.begin(), row.forced.end(), row.header.step, before);
@@ -46,37 +46,45 @@ std::optional<std::int32_t> forced_token(const Row& row) {
   return found->value;
 }
 
-Failure sample(const Row& row, const Batch& batch, std::ptrdiff_t index, Workspace& workspace,
-               Wanted wanted) {
+// Changes nothing in the row.
+Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Workspace& workspace,
+            Wanted wanted) {
   if (const auto token = forced_token(row)) {
-    if (!row.has_token(*token)) return Failure::kBadToken;
+    if (!row.has_token(*token)) return Status::kBadToken;
     if (wanted.token) *wanted.token = *token;
     if (wanted.logprob) *wanted.logprob = 0;
     if (wanted.probabilities) wanted.probabilities[*token] = 1;
-    return Failure::kNone;
+    return Status::kOk;
   }
   Bitmask bitmask;
-  if (batch.bitmask_words >= 0) {
-    const auto* words = static_cast<const std::uint32_t*>(batch.bitmask);
-    bitmask = {words ? words + index * batch.bitmask_stride : words,
-               std::size_t(batch.bitmask_words)};
+  if (request.bitmask_words >= 0) {
+    const auto* words = static_cast<const std::uint32_t*>(request.bitmask);
+    bitmask = {words ? words + index * request.bitmask_stride : words,
+               std::size_t(request.bitmask_words)};
   }
   mark_allowed(row, bitmask, workspace);
-  mark_adjusted(row, workspace);
-  const std::ptrdiff_t offset = index * batch.row_stride * simd::size_of(batch.type);
-  const Logits logits(static_cast<const char*>(batch.logits) + offset, batch.type,
-                      batch.token_stride, row.vocab_size, workspace);
+  mark_edited(row, workspace);
+  const std::ptrdiff_t offset = index * request.row_stride * simd::size_of(request.type);
+  const Logits logits(static_cast<const char*>(request.logits) + offset, request.type,
+                      request.token_stride, row.vocab_size, workspace);
   return active_kernel()(row, logits, workspace, wanted);
 }
 
-// Calls run(index, slot, workspace) on each row that has a state row, and fill(index, failed) on
+void record(const Tables& tables, std::size_t slot, const RowView& row, std::int32_t token) {
+  tables.history[slot * tables.history_columns + row.history.size] = token;
+  tables.headers[slot].length = row.history.size + 1;
+  tables.headers[slot].step = std::uint64_t(row.header.step) + 1;
+}
+
+// Calls serve(index, slot, workspace) on each row that has a state row, and fill(index, failed) on
 // each that has none or fails. Returns whether any failed.
-template <typename RunRow, typename FillRow>
-bool for_each_row(const Tables& tables, const Batch& batch, const RunRow& run,
+template <typename ServeRow, typename FillRow>
+bool for_each_row(const Tables& tables, const Request& request, const ServeRow& serve,
                   const FillRow& fill) {
   std::size_t threads = 1;
-  if (batch.threads > 1) {
-    threads = std::clamp<std::size_t>(work_of(tables, batch) / kWorkWorthAThread, 1, batch.threads);
+  if (request.threads > 1) {
+    threads =
+        std::clamp<std::size_t>(work_of(tables, request) / kWorkWorthAThread, 1, request.threads);
   }
   // The caller keeps its helpers' workspaces too, so that they are warm at the next step.
   thread_local std::vector<std::unique_ptr<Workspace>> kept;
@@ -92,18 +100,18 @@ bool for_each_row(const Tables& tables, const Batch& batch, const RunRow& run,
   // Short rows go out in blocks, or the threads would fight over the cache lines of the outputs.
   const std::size_t block = std::max<std::size_t>(1, (1 << 17) / (tables.vocab_size + kWorkOfARow));
   parallel_for(
-      (batch.rows + block - 1) / block, threads, [&](std::size_t item, std::size_t worker) {
-        const std::size_t end = std::min(batch.rows, (item + 1) * block);
+      (request.rows + block - 1) / block, threads, [&](std::size_t item, std::size_t worker) {
+        const std::size_t end = std::min(request.rows, (item + 1) * block);
         for (std::size_t index = item * block; index < end; ++index) {
-          const std::int64_t slot = slot_of(batch, index);
+          const std::int64_t slot = slot_of(request, index);
           if (slot == -1) {
             fill(index, false);
             continue;
           }
           const bool named = std::uint64_t(slot) < tables.rows;
-          const Failure failure = named ? run(index, slot, *workspaces[worker]) : Failure::kBadSlot;
-          if (failure == Failure::kNone) continue;
-          batch.status[named ? slot : tables.rows] = std::int32_t(failure);
+          const Status status = named ? serve(index, slot, *workspaces[worker]) : Status::kBadSlot;
+          if (status == Status::kOk) continue;
+          request.status[named ? slot : tables.rows] = std::int32_t(status);
           any_failed = true;
           fill(index, true);
         }
@@ -113,53 +121,45 @@ bool for_each_row(const Tables& tables, const Batch& batch, const RunRow& run,
 
 }  // namespace
 
-bool step(const Tables& tables, const Batch& batch, Column tokens, Column logprobs) {
+bool run(const Tables& tables, const Request& request) {
   const auto report = [&](std::size_t index, std::int64_t token, float logprob) {
-    put(tokens, index, token);
-    if (logprobs.first) put(logprobs, index, logprob);
+    if (request.tokens.first) put(request.tokens, index, token);
+    if (request.logprobs.first) put(request.logprobs, index, logprob);
   };
-  const auto run = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
-    const Row row(tables, slot);
-    if (row.history.size + 1 >= tables.history_columns) return Failure::kHistoryFull;
-    std::int32_t token = 0;
-    float logprob = 0;
-    const Wanted wanted{&token, logprobs.first ? &logprob : nullptr, nullptr};
-    const Failure failure = sample(row, batch, index, workspace, wanted);
-    if (failure != Failure::kNone) return failure;
-    tables.history[slot * tables.history_columns + row.history.size] = token;
-    tables.headers[slot].length = row.history.size + 1;
-    tables.headers[slot].step = std::uint64_t(row.header.step) + 1;
-    report(index, token, logprob);
-    return failure;
-  };
-  const auto fill = [&](std::size_t index, bool failed) {
-    report(index, batch.fill_token, failed ? NAN : 0);
-  };
-  return for_each_row(tables, batch, run, fill);
-}
-
-bool probabilities(const Tables& tables, const Batch& batch, float* out) {
-  const auto cleared = [&](std::size_t index) {
-    float* const row = out + index * tables.vocab_size;
-    std::fill_n(row, tables.vocab_size, 0.0f);
+  const auto cleared_probabilities = [&](std::size_t index) {
+    float* const row =
+        request.probabilities ? request.probabilities + index * tables.vocab_size : nullptr;
+    if (row) std::fill_n(row, tables.vocab_size, 0.0f);
     return row;
   };
-  const auto run = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
-    return sample(Row(tables, slot), batch, index, workspace, {nullptr, nullptr, cleared(index)});
+  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
+    const RowView row(tables, slot);
+    if (request.record && row.history.size + 1 >= tables.history_columns)
+      return Status::kHistoryFull;
+    std::int32_t token = 0;
+    float logprob = 0;
+    const Wanted wanted{request.tokens.first ? &token : nullptr,
+                        request.logprobs.first ? &logprob : nullptr, cleared_probabilities(index)};
+    const Status status = draw(row, request, index, workspace, wanted);
+    if (status != Status::kOk) return status;
+    if (request.record) record(tables, slot, row, token);
+    report(index, token, logprob);
+    return status;
   };
-  const auto fill = [&](std::size_t index, bool) {
-    float* const row = cleared(index);
-    if (std::uint32_t(batch.fill_token) < tables.vocab_size) row[batch.fill_token] = 1;
+  const auto fill = [&](std::size_t index, bool failed) {
+    report(index, request.fill_token, failed ? NAN : 0);
+    float* const row = cleared_probabilities(index);
+    if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
   };
-  return for_each_row(tables, batch, run, fill);
+  return for_each_row(tables, request, serve, fill);
 }
 
-std::size_t work_of(const Tables& tables, const Batch& batch) {
+std::size_t work_of(const Tables& tables, const Request& request) {
   std::size_t work = 0;
-  for (std::size_t index = 0; index < batch.rows; ++index) {
-    const std::uint64_t slot = slot_of(batch, index);
+  for (std::size_t index = 0; index < request.rows; ++index) {
+    const std::uint64_t slot = slot_of(request, index);
     if (slot >= tables.rows) continue;
-    const Row row(tables, slot);
+    const RowView row(tables, slot);
     const std::size_t penalized = row.history.last(row.header.penalty_window).size;
     const std::size_t searched = row.header.no_repeat_ngram ? row.history.size : 0;
     work += kWorkOfARow + tables.vocab_size + 32 * penalized + 4 * searched;

@@ -9,37 +9,38 @@
 
 namespace atom_fast::sampling {
 
-// Strides count elements. No pointer need be aligned.
-struct Batch {
-  std::size_t rows;
-  const void* logits;
-  simd::FloatType type;
-  std::ptrdiff_t row_stride;
-  std::ptrdiff_t token_stride;
-  const void* bitmask;  // int32
-  std::ptrdiff_t bitmask_stride;
-  std::ptrdiff_t bitmask_words;  // negative where there is no bitmask
-  const void* slots;             // int64, contiguous, or null
-  std::int32_t* status;          // one for each state row, then one for slots that name no row
-  std::int32_t fill_token;
-  std::size_t threads;  // at most
-};
-
-// One value for each row of a batch.
+// One value for each row of logits, or none if `first` is null.
 struct Column {
   void* first;
   std::ptrdiff_t stride;
 };
 
-// Both return whether any row failed.
+// As in atom_fast/_contract/request.py. Strides count elements, and no pointer need be aligned.
+struct Request {
+  std::size_t rows = 0;
+  const void* logits = nullptr;
+  simd::FloatType type{};
+  std::ptrdiff_t row_stride = 0;
+  std::ptrdiff_t token_stride = 1;
+  const void* bitmask = nullptr;  // int32
+  std::ptrdiff_t bitmask_stride = 0;
+  std::ptrdiff_t bitmask_words = -1;  // negative where there is no bitmask
+  const void* slots = nullptr;        // int64, contiguous
 
-// Tokens are int64. Log-probabilities are float32, or null.
-bool step(const Tables& tables, const Batch& batch, Column tokens, Column logprobs);
+  Column tokens{};                 // int64
+  Column logprobs{};               // float32
+  float* probabilities = nullptr;  // contiguous, with vocab_size columns
+  bool record = false;
 
-// `out` is contiguous, with a row of vocab_size for each row of the batch.
-bool probabilities(const Tables& tables, const Batch& batch, float* out);
+  std::int32_t* status = nullptr;  // one for each state row, then one for slots that name no row
+  std::int32_t fill_token = 0;
+  std::size_t threads = 1;  // at most
+};
+
+// Returns whether any row failed.
+bool run(const Tables& tables, const Request& request);
 
 // A rough cost, in logits read: about ten to a nanosecond.
-std::size_t work_of(const Tables& tables, const Batch& batch);
+std::size_t work_of(const Tables& tables, const Request& request);
 
 }  // namespace atom_fast::sampling

@@ -41,10 +41,10 @@ struct Workspace {
   Scratch<char> gathered{tokens * sizeof(float)};  // a strided row, made contiguous
 
   // Two disjoint sets of bits, which together are the allowed tokens.
-  Scratch<std::uint32_t> plain{words}, adjusted{words};
-  Scratch<Adjustment> adjustments{tokens};  // by token, valid where `adjusted` has a bit
-  Scratch<std::int32_t> adjusted_tokens{tokens};
-  std::size_t adjusted_count = 0;
+  Scratch<std::uint32_t> plain{words}, edited{words};
+  Scratch<Adjustment> adjustments{tokens};  // by token, valid where `edited` has a bit
+  Scratch<std::int32_t> edited_tokens{tokens};
+  std::size_t edited_count = 0;
   std::vector<std::int32_t> opening, borders;  // of an n-gram
 
   // The words still in play, in order, with each one's best score.

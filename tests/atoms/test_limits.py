@@ -128,6 +128,7 @@ def test_how_far_valid_text_overruns_a_span(mode, overrun):
 
 PREFETCHING = """
 import threading, torch, atom_fast
+from atom_fast._contract.request import Request
 
 text, logits = b"some words " * 6000, torch.zeros(4, 100_000)
 sampler = atom_fast.Sampler(atom_fast.SamplingParams(), 100_000, rows=4, max_history=10**6)
@@ -139,8 +140,8 @@ def loop(work, running):
         running.set()
 
 # Not Sampler.step: it calls torch, whose own operations can abort in the same way.
-step = sampler._stepper._backend.step
-for work in (lambda: atomizer.advance(text), lambda: step(logits, None, None, out, None)):
+run, request = sampler._backend.run, Request(logits, tokens=out, record=True)
+for work in (lambda: atomizer.advance(text), lambda: run(request)):
     running = threading.Event()
     threading.Thread(target=loop, args=(work, running), daemon=True).start()
     assert running.wait(60)

@@ -190,7 +190,7 @@ def test_decode_takes_narrow_and_empty_runs():
         ("encode_open", None, TypeError, "must be a str, not NoneType"),
         ("encode_bytes", "text", TypeError, "must be bytes, not str"),
         ("encode_array", 5, TypeError, "not int"),
-        ("encode_array", [65, 256], ValueError, "outside 0-255"),
+        ("encode_array", [65, 256], ValueError, "0 to 255, not 256"),
         ("encode_array", "\ud800", UnicodeEncodeError, "surrogates"),
     ],
 )

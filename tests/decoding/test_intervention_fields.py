@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from atom_fast.decoding._interventions._anatomy import LAYOUTS
+from atom_fast.interventions._anatomy import LAYOUTS
 from tests.decoding.intervention_support import (
     CONFIGS,
     DENSE,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from atom_fast.decoding._interventions import forbids_cache
+from atom_fast.interventions import forbids_cache
 from tests.decoding.intervention_support import (
     IDS,
     applied,

@@ -237,7 +237,7 @@ def test_bad_arguments():
         SamplerLogitsProcessor(PARAMS, count_prompt="yes")
     with pytest.raises(ValueError, match="pad_token_id"):
         SamplerLogitsProcessor(PARAMS, pad_token_id=-1)
-    with pytest.raises(ValueError, match="one item a row: 1, not 2"):
+    with pytest.raises(ValueError, match="one item per row: 1, not 2"):
         picks(SamplerLogitsProcessor([PARAMS] * 2), [[7]])
     with pytest.raises(ValueError, match="2 rows of ids"):
         SamplerLogitsProcessor(PARAMS)(PROMPTS, FALLING)

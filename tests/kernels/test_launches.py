@@ -30,7 +30,7 @@ def test_a_step_is_the_same_three_kernels_for_any_batch_and_parameters(triton_ba
 def test_the_kernels_check_slots_themselves(triton_backend, monkeypatch):
     """On a CPU the host would refuse these first."""
     sampler = triton_backend.sampler(Params(temperature=0), 4, rows=3, fill_token=1)
-    monkeypatch.setattr(sampler._stepper, "_slots_on_host", False)
+    monkeypatch.setattr(sampler, "_slots_on_host", False)
     slots = triton_backend.indices([0, 2**32 + 1, 2, -1, 0, -1])
     with pytest.raises(SamplingError, match=r"row 0: slots names .* outside -1 to 2") as caught:
         sampler.step(triton_backend.tensor([[0, 0, 0, 1]] * 6), slots=slots)

@@ -252,12 +252,22 @@ Outcome run(const Trial& trial, PackedRow row) {
                                 row.entries.data(),
                                 row.entries.size()};
   Outcome outcome{std::vector<float>(trial.vocab_size, NAN), 0, 0, {}, false, false};
-  const std::ptrdiff_t words = trial.has_bitmask ? std::ptrdiff_t(trial.bitmask.size()) : -1;
-  const sampling::Batch batch{
-      1,       trial.stored.data(), trial.type, 0, trial.stride, trial.bitmask.data(), 0, words,
-      nullptr, outcome.status,      kFillToken, 1};
-  sampling::probabilities(tables, batch, outcome.shares.data());
-  outcome.failed = sampling::step(tables, batch, {&outcome.token, 1}, {&outcome.logprob, 1});
+  sampling::Request request;
+  request.rows = 1;
+  request.logits = trial.stored.data();
+  request.type = trial.type;
+  request.token_stride = trial.stride;
+  request.bitmask = trial.bitmask.data();
+  request.bitmask_words = trial.has_bitmask ? std::ptrdiff_t(trial.bitmask.size()) : -1;
+  request.status = outcome.status;
+  request.fill_token = kFillToken;
+  sampling::Request for_shares = request;
+  for_shares.probabilities = outcome.shares.data();
+  sampling::run(tables, for_shares);
+  request.tokens = {&outcome.token, 1};
+  request.logprobs = {&outcome.logprob, 1};
+  request.record = true;
+  outcome.failed = sampling::run(tables, request);
   outcome.recorded = row.header.step == trial.step + 1 &&
                      row.header.length == std::int64_t(trial.history.size() + 1) &&
                      row.history[trial.history.size()] == outcome.token;

@@ -160,6 +160,7 @@ SPECIMENS = {
     ),
     "Sampler": (_sampler, _draws),
     "SamplingError": (_failure, lambda error: [str(error), error.causes, error.tokens.tolist()]),
+    "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
         lambda: Vocabulary([b"a", b"b", b"cb", None, b"\xc3"], eos_ids=3),
         lambda each: [repr(each.tokens), each.eos_ids, _masks(Grammar(GBNF, each), [0, 2])],

@@ -16,7 +16,7 @@ def surface():
     names = {f"atom_fast:{name}" for name in atom_fast.__all__ if name != "reference"}
     for room in ROOMS:
         exported = importlib.import_module(f"atom_fast.{room}").__all__
-        public = [name for name in exported if room == "reference" or _is_public(name)]
+        public = exported if room == "reference" else set(exported) & set(atom_fast.__all__)
         names |= {f"atom_fast.{room}:{name}" for name in public}
     return {
         "names": sorted(names),
@@ -69,11 +69,6 @@ def flags(command):
         for name in [f"argument {arguments.index(each)}"] if each in arguments else spellings:
             found[name] = facts
     return found
-
-
-def _is_public(name):
-    # The first release had these two in their sub-packages only.
-    return name in atom_fast.__all__ or name in ("Matcher", "Shard")
 
 
 def _one_name_each(names):

@@ -1,5 +1,6 @@
 """What users stored with a release opens. A failure here is a breaking change: never re-record."""
 
+import io
 import json
 import pickle
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 import atom_fast
-from tests.release.specimens import DATA, observed
+from tests.release.record import CHECKPOINTED
+from tests.release.specimens import DATA, SPECIMENS, observed
 
 RELEASES = sorted((DATA / "releases").iterdir())
 
@@ -40,3 +42,67 @@ def test_a_released_checkpoint_loads_once_its_classes_are_allowed(folder):
         checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
     for name, loaded in checkpoint.items():
         assert observed(name, loaded) == recorded(folder)[name]
+
+
+def modules_named(stored):
+    """The package's modules that loading this pickle would import."""
+    found = set()
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(module)
+            return super().find_class(module, name)
+
+    Spy(io.BytesIO(stored)).load()
+    return {module for module in found if module.partition(".")[0] == "atom_fast"}
+
+
+@pytest.mark.parametrize("protocol", [0, 2, pickle.HIGHEST_PROTOCOL])
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_a_new_pickle_names_no_private_file(name, protocol):
+    original = SPECIMENS[name][0]()
+    stored = pickle.dumps(original, protocol)
+    # The references' files are named as their features are, and stay.
+    others = {each for each in modules_named(stored) if not each.startswith("atom_fast.reference.")}
+    assert others <= {"atom_fast"}
+    assert observed(name, pickle.loads(stored)) == observed(name, original)
+
+
+def test_every_public_class_has_a_specimen_or_cannot_be_pickled():
+    exported = (getattr(atom_fast, name) for name in atom_fast.__all__)
+    lacking = {each.__name__ for each in exported if isinstance(each, type)} - SPECIMENS.keys()
+    assert lacking == {"Matcher", "GrammarProcessor"}
+    grammar = SPECIMENS["Grammar"][0]()
+    for instance in (grammar.matcher(), grammar.logits_processor()):
+        with pytest.raises(TypeError, match="cannot pickle"):
+            pickle.dumps(instance)
+
+
+def test_a_new_checkpoint_loads_once_its_classes_are_allowed(tmp_path):
+    saved = {name: SPECIMENS[name][0]() for name in CHECKPOINTED}
+    torch.save(saved, tmp_path / "new.pt")
+    with torch.serialization.safe_globals(list(map(type, saved.values()))):
+        loaded = torch.load(tmp_path / "new.pt", weights_only=True)
+    for name, original in saved.items():
+        assert observed(name, loaded[name]) == observed(name, original)
+
+
+class Mine(atom_fast.SamplingParams):
+    pass
+
+
+def test_a_subclass_comes_back_as_itself():
+    loaded = pickle.loads(pickle.dumps(Mine(top_k=3)))
+    assert (type(loaded), loaded.top_k) == (Mine, 3)
+
+
+def test_parameters_that_a_pickle_lacks_get_their_defaults():
+    older = atom_fast.SamplingParams(top_k=3)
+    del vars(older)["min_p"]
+    assert vars(pickle.loads(pickle.dumps(older))) == vars(atom_fast.SamplingParams(top_k=3))
+
+
+def test_a_class_of_a_later_release_is_named():
+    stored = pickle.dumps(atom_fast.Score(1, 1, 1, 1)).replace(b"Score", b"Later")
+    with pytest.raises(ImportError, match="has no Later: a later release"):
+        pickle.loads(stored)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from atom_fast import Sampler, sample
-from atom_fast._rows import WORD, words_for
+from atom_fast._base.bitmask import WORD, words_for
 
 INF = float("inf")
 NAN = float("nan")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atom_fast import SamplingParams
-from atom_fast._rows import WORD, Failure
+from atom_fast import SamplingParams, Status
+from atom_fast._base.bitmask import WORD
 from atom_fast.reference import noise
 from atom_fast.reference import sampler as reference
 from tests.sampling.helpers import assert_distribution
@@ -35,7 +35,7 @@ class Case:
             self.distribution()
         except reference.RowFailure as failure:
             return failure.code
-        return Failure.NONE
+        return Status.OK
 
     def token(self):
         return reference.draw(self.distribution(), self.params.seed, self.stream, self.step)

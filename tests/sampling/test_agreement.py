@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import words_for
+from atom_fast._base.bitmask import words_for
 from tests.sampling.helpers import DTYPES, INF, NAN, decode, saved, scrambled
 from tests.sampling.oracle import Case, sampler_for
 

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from atom_fast import Sampler, SamplingParams, _native
-from atom_fast._rows import FIELD, HEADER, WORD, Failure, words_for
+from atom_fast import Sampler, SamplingParams, Status, _native
+from atom_fast._base.bitmask import words_for
+from atom_fast._contract.layout import FIELD
+from atom_fast._contract.request import Request
 from tests.sampling.helpers import DTYPES, scrambled
 
 RECIPES = [
@@ -58,14 +60,6 @@ def before_a_guard_page(values):
     assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     copy = torch.frombuffer(pages, dtype=values.dtype, count=values.numel(), offset=room - size)
     return copy.view(values.shape).copy_(values)
-
-
-def test_the_layout_mirrors_python():
-    assert _native.sampler_row_layout() == {
-        "header": HEADER,
-        "word": WORD,
-        "failures": {failure.name: failure.value for failure in Failure},
-    }
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -136,16 +130,16 @@ def test_the_nucleus_of_a_million_tokens_is_within_the_margin(isa, light):
 
 def test_a_step_with_no_failure_says_so():
     sampler = Sampler(SamplingParams(), 40, backend="cpu")
-    step, out = sampler._stepper._backend.step, torch.empty(1, dtype=torch.int64)
-    assert step(torch.zeros(1, 40), None, None, out, None) is False
-    assert step(torch.full((1, 40), -torch.inf), None, None, out, None) is True
+    run, out = sampler._backend.run, torch.empty(1, dtype=torch.int64)
+    assert run(Request(torch.zeros(1, 40), tokens=out)) is False
+    assert run(Request(torch.full((1, 40), -torch.inf), tokens=out)) is True
 
 
 def test_the_status_may_move_to_shared_memory():
     sampler = Sampler(SamplingParams(), 40, backend="cpu", strict=False)
     sampler.status.share_memory_()
     sampler.step(torch.full((1, 40), torch.nan))
-    assert sampler.status.tolist() == [Failure.NOT_FINITE]
+    assert sampler.status.tolist() == [Status.NOT_FINITE]
 
 
 def test_torn_tables_still_give_a_token_or_the_fill(isa):

@@ -5,9 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from atom_fast import Sampler, SamplingError, sample
+from atom_fast import Sampler, SamplingError, Status, sample
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import Failure
 from tests.sampling.helpers import DTYPES, REFERENCE, Backend, decode, saved, scrambled
 from tests.sampling.oracle import Case
 
@@ -293,7 +292,7 @@ def test_a_repeated_slot_fails_its_row(method):
         assert sampler.step(logits, slots=slots).tolist() == [1, 3, 1]
     else:
         sampler.accept(GPU.indices([3, 3, 3]), slots=slots)
-    assert sampler.status.tolist() == [Failure.REPEATED_SLOT, 0, 0]
+    assert sampler.status.tolist() == [Status.REPEATED_SLOT, 0, 0]
     with pytest.raises(SamplingError, match="row 0: slots names this row more than once"):
         sampler.check()
     assert saved(sampler, "history") == [[], [], [3]]
@@ -305,7 +304,7 @@ def test_a_repeated_slot_fails_its_row(method):
 def test_a_bad_accepted_token_fails_its_row(token):
     sampler = on_gpu(GREEDY, 4, rows=2)
     sampler.accept(GPU.indices([token, 2]))
-    assert sampler.status.tolist() == [Failure.BAD_TOKEN, 0]
+    assert sampler.status.tolist() == [Status.BAD_TOKEN, 0]
     with pytest.raises(SamplingError, match="row 0: accept was given a token id outside"):
         sampler.check()
     assert saved(sampler, "history") == [[], [2]]

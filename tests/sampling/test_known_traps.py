@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from atom_fast import SamplingError, _native
+from atom_fast import SamplingError, Status, _native
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import Failure
 from atom_fast.reference import noise
 from tests.sampling.helpers import DTYPES, INF, NAN, REFERENCE, scrambled
 from tests.sampling.oracle import Case, assert_first_tokens
@@ -229,4 +228,4 @@ def test_poison_on_an_allowed_token_fails_the_row(backend, poison, dtype):
     logits[range(4), [0, size - 1, size // 2, 33]] = poison
     sampler = backend.sampler(params, size, strict=False, fill_token=9)
     assert sampler.step(logits).tolist() == [9] * 4
-    assert sampler.status.tolist() == [Failure.NOT_FINITE] * 4
+    assert sampler.status.tolist() == [Status.NOT_FINITE] * 4

@@ -6,9 +6,8 @@ import pickle
 import pytest
 import torch
 
-from atom_fast import SamplingError
+from atom_fast import SamplingError, Status
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import Failure
 from tests.sampling.helpers import INF, NAN, assert_distribution, saved, scrambled, softmax
 from tests.sampling.oracle import Case
 
@@ -60,7 +59,7 @@ def test_failed_and_skipped_rows_give_the_fill_token(backend, fill_token):
     logprobs = backend.tensor([7, 7])
     assert sampler.step(logits, slots=slots, logprobs_out=logprobs).tolist() == [fill_token] * 2
     assert logprobs.tolist() == pytest.approx([NAN, 0], nan_ok=True)
-    assert sampler.status.tolist() == [0, Failure.NOT_FINITE]
+    assert sampler.status.tolist() == [0, Status.NOT_FINITE]
     assert sampler.probabilities(logits, slots=slots).tolist() == [[0, fill_token == 1, 0]] * 2
 
 
@@ -85,7 +84,7 @@ def test_status_moves_with_reorder_and_goes_with_reset(backend):
     sampler.probabilities(backend.tensor(TWO_BAD_ROWS))
     sampler.reorder([1, 2, 0])
     sampler.reset(2)
-    assert sampler.status.tolist() == [0, Failure.NOT_FINITE, 0]
+    assert sampler.status.tolist() == [0, Status.NOT_FINITE, 0]
 
 
 def test_a_strict_step_raises_with_every_rows_token(backend):
@@ -112,7 +111,7 @@ def test_strict_defaults_to_on_except_in_a_sampler_on_a_gpu(backend):
     sampler = backend.sampler(GREEDY, 2, strict=None)
     if backend.device == "cuda":
         sampler.step(logits)
-        assert sampler.status.tolist() == [Failure.NOT_FINITE]
+        assert sampler.status.tolist() == [Status.NOT_FINITE]
     else:
         with pytest.raises(SamplingError):
             sampler.step(logits)

@@ -6,9 +6,8 @@ import pickle
 import pytest
 import torch
 
-from atom_fast import SamplingError
+from atom_fast import SamplingError, Status
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import Failure
 from tests.sampling.helpers import INF, NAN, REFERENCE, decode, saved, scrambled
 
 SIZE = 70
@@ -66,7 +65,7 @@ def test_copies_are_independent_and_keep_their_options(backend, clone):
     tokens = original.step(backend.tensor(LOGITS)).tolist()
     assert saved(twin, "step") == [1, 1]
     assert twin.step(backend.tensor(LOGITS)).tolist() == [tokens[0], 9]
-    assert twin.status.tolist() == [0, Failure.HISTORY_FULL]
+    assert twin.status.tolist() == [0, Status.HISTORY_FULL]
 
 
 def test_a_state_is_a_snapshot(backend):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from atom_fast import Sampler, SamplingError
+from atom_fast import Sampler, SamplingError, Status
 from atom_fast import SamplingParams as Params
-from atom_fast._rows import Failure
 from tests.sampling.helpers import assert_distribution, decode, saved, scrambled, softmax
 from tests.sampling.oracle import Case, assert_first_tokens
 
@@ -150,11 +149,11 @@ def test_a_full_history_fails_only_its_row(backend):
     sampler.reset(0, history=[0, 1])
     logits = torch.zeros(2, 6, device=backend.device)
     assert decode(sampler, logits, 2) == [[2, 0], [5, 1]]
-    assert sampler.status.tolist() == [Failure.HISTORY_FULL, 0]
+    assert sampler.status.tolist() == [Status.HISTORY_FULL, 0]
     with pytest.raises(SamplingError, match=r"row 0: .*max_history"):
         sampler.check()
     sampler.accept([3, 3])
-    assert sampler.status.tolist() == [Failure.HISTORY_FULL, 0]
+    assert sampler.status.tolist() == [Status.HISTORY_FULL, 0]
     assert saved(sampler, "history") == [[0, 1, 2], [0, 1, 3]]
     sampler.rollback(1)
     assert decode(sampler, logits, 1) == [[2, 2]]

@@ -232,3 +232,26 @@ def test_cuda_tensors_on_a_host_backend(name):
     found = token_nats(logits.cuda(), targets.cuda(), backend=name)
     assert found.is_cuda
     assert_close(found, reference.token_nats(logits, targets))
+
+
+def test_a_compiled_loss_is_the_eager_one():
+    def loss(logits, ids):
+        return token_nats(logits[:, :-1] * 2, ids[:, 1:])
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length in (4, 7):
+        logits = torch.randn(2, length, 50, requires_grad=True)
+        ids = torch.arange(2 * length).view(2, length)
+        assert torch.equal(compiled(logits, ids), loss(logits, ids))
+    with pytest.raises(ValueError, match="target 50 at"):
+        compiled(logits, torch.full_like(ids, 50))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_opcheck(backend, rows):
+    targets = torch.arange(2 * rows, dtype=torch.int32).view(2, rows).T
+    arguments = (torch.randn(rows, 2, 9, dtype=torch.bfloat16), targets, backend)
+    results = torch.library.opcheck(torch.ops.atom_fast.token_nats.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}

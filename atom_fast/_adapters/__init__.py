@@ -1,0 +1,1 @@
+"""All that the package knows of the models and tokenizers of other libraries."""

@@ -1,0 +1,130 @@
+"""One interface to the id stream's tokenizer and to Hugging Face's."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast._adapters import token_texts as decoders
+
+
+class TokenTexts(NamedTuple):
+    """Each id's bytes, or None if it is never text."""
+
+    later: list[bytes | None]
+    first: list[bytes | None] | None  # At the start of an output. None if the same.
+    markers: tuple[int, ...]  # Ids that add no text, and may only follow a whole character.
+    eos_id: int | None
+    pad_id: int | None
+
+
+ID_STREAM = TokenTexts(
+    later=[bytes([token]) if token < 256 else None for token in range(266)],
+    first=None,
+    markers=tuple(range(259, 265)),
+    eos_id=258,
+    pad_id=256,
+)
+
+
+class Tokenizer(Protocol):
+    def prompt_ids(self, prompt: str) -> list[int]:
+        """With what the tokenizer puts before a text, and open at the end."""
+
+    def text_ids(self, text: str) -> NDArray[np.int32]:
+        """With no BOS or EOS. A special token's name in the text is text like any other."""
+
+    def decode(self, ids: list[int]) -> str:
+        """Special tokens add no text, and nothing is tidied."""
+
+    def start_token(self, model: Any) -> int:
+        """What a document's first token follows."""
+
+    def end_tokens(self, model: Any) -> tuple[int, ...]:
+        """What ends the model's output."""
+
+    def token_texts(self) -> TokenTexts:
+        """Raises `GrammarError` if tokens have no fixed bytes."""
+
+    def fingerprint(self) -> object:
+        """Changes whenever `token_texts` would."""
+
+
+def adapted(tokenizer: Any) -> Tokenizer:
+    return _IdStream(tokenizer) if is_id_stream(tokenizer) else _HuggingFace(tokenizer)
+
+
+def is_id_stream(tokenizer: Any) -> bool:
+    """Not by class, so that the reference tokenizer and Fractus's own count too."""
+    return hasattr(tokenizer, "encode_open")
+
+
+def check_tokenizer(tokenizer: Any) -> None:
+    if not (is_id_stream(tokenizer) or hasattr(tokenizer, "eos_token_id")):
+        kind = type(tokenizer).__name__
+        raise TypeError(f"tokenizer must be Hugging Face's or an AtomTokenizer, not {kind}")
+
+
+class _IdStream:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def prompt_ids(self, prompt: str) -> list[int]:
+        return list(self._tokenizer.encode_open(prompt)[0])
+
+    def text_ids(self, text: str) -> NDArray[np.int32]:
+        return np.array(self._tokenizer.encode(text, add_specials=False), np.int32)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+    def start_token(self, model: Any) -> int:
+        return int(self._tokenizer.bos_id)
+
+    def end_tokens(self, model: Any) -> tuple[int, ...]:
+        return (self._tokenizer.eos_id,)
+
+    def token_texts(self) -> TokenTexts:
+        return ID_STREAM
+
+    def fingerprint(self) -> object:
+        return None
+
+
+class _HuggingFace:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def prompt_ids(self, prompt: str) -> list[int]:
+        return list(self._tokenizer.encode(prompt, verbose=False))
+
+    def text_ids(self, text: str) -> NDArray[np.int32]:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return np.array(self._tokenizer.encode(text, **options), np.int32)
+
+    def decode(self, ids: list[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(ids, **options))
+
+    def start_token(self, model: Any) -> int:
+        """BOS. A model that has none saw documents begin after an EOS."""
+        configured = getattr(getattr(model, "config", None), "bos_token_id", None)
+        for token in (self._tokenizer.bos_token_id, configured, self._tokenizer.eos_token_id):
+            if token is not None:
+                return int(token)
+        raise ValueError("the tokenizer has no BOS or EOS, so the first token cannot be scored")
+
+    def end_tokens(self, model: Any) -> tuple[int, ...]:
+        """The model's EOS ids, or else the tokenizer's."""
+        ids = model.generation_config.eos_token_id
+        ids = self._tokenizer.eos_token_id if ids is None else ids
+        return () if ids is None else (ids,) if isinstance(ids, int) else tuple(map(int, ids))
+
+    def token_texts(self) -> TokenTexts:
+        later, first = decoders.token_texts(self._tokenizer)
+        return TokenTexts(
+            later, first, (), self._tokenizer.eos_token_id, self._tokenizer.pad_token_id
+        )
+
+    def fingerprint(self) -> object:
+        return decoders.fingerprint(self._tokenizer)

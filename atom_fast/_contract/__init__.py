@@ -1,0 +1,1 @@
+"""What the sampler and its three backends agree on: parameters, row layout and the request."""

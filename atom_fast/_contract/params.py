@@ -1,0 +1,304 @@
+"""Every sampling parameter, declared once. It loads no NumPy, as `atom-fast --help` reads it."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from atom_fast._base.arguments import MAX_SEED, integer, items, non_negative, pairs, real
+from atom_fast._base.pickles import PickledByName
+from atom_fast._contract.declarations import (
+    Converted,
+    Entries,
+    Field,
+    Forbids,
+    Option,
+    declarations_of,
+    parameter,
+)
+
+MAX_VOCAB = 1 << 20
+MAX_HISTORY = 1 << 28
+# Matching costs history x length at worst, so n-grams and bad words have a longest length.
+MAX_PHRASE = 1024
+# Top-p aims a little low, so that ten equal logits at p = 0.3 keep three in any precision.
+NUCLEUS_SLACK = 1 - 2.0**-21
+
+_MAX_FORCED_STEP = (1 << 31) - 1
+_FLOAT32_MAX = 2.0**128 - 2.0**104
+
+_Pairs = tuple[tuple[int, int], ...]
+
+
+def float32(value: float) -> float:
+    rounded: float = struct.unpack("f", struct.pack("f", value))[0]
+    return rounded
+
+
+# Checks.
+
+_count = partial(integer, low=0)
+
+
+def _above_zero(name: str, value: Any) -> float:
+    if float32(number := real(name, value)) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value}")
+    return number
+
+
+def _share(name: str, value: Any) -> float:
+    if not 0 <= (number := real(name, value)) <= 1:
+        raise ValueError(f"{name} must be 0 to 1, not {value}")
+    return number
+
+
+def _share_above_zero(name: str, value: Any) -> float:
+    if not 0 < (number := real(name, value)) <= 1:
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value}")
+    return number
+
+
+def _seed(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value, 0, MAX_SEED)
+
+
+def _token(name: str, value: Any) -> int:
+    return integer(f"a token id in {name}", value, 0, MAX_VOCAB - 1)
+
+
+def _tokens(name: str, values: Any) -> tuple[int, ...]:
+    return tuple(_token(name, value) for value in items(name, values, ordered=False))
+
+
+def _mapping(name: str, found: list[tuple[int, Any]]) -> tuple[tuple[int, Any], ...]:
+    mapping: dict[int, Any] = {}
+    for key, value in found:
+        if key in mapping:
+            raise ValueError(f"{name} has two values for {key}")
+        mapping[key] = value
+    return tuple(sorted(mapping.items()))
+
+
+def _tokens_by_step(name: str, values: Any) -> _Pairs:
+    found = [
+        (integer(f"a step in {name}", step, 0, _MAX_FORCED_STEP), _token(name, token))
+        for step, token in pairs(name, values)
+    ]
+    return _mapping(name, found)
+
+
+def _biases(name: str, values: Any) -> tuple[tuple[int, float], ...]:
+    found = [
+        (_token(name, token), real(f"a value in {name}", bias, minus_infinity=True))
+        for token, bias in pairs(name, values)
+    ]
+    return _mapping(name, found)
+
+
+def _ranges(name: str, values: Any) -> _Pairs:
+    found = tuple((_token(name, first), _token(name, last)) for first, last in pairs(name, values))
+    for first, last in found:
+        if first > last:
+            raise ValueError(f"{name} holds the reversed range ({first}, {last})")
+    return found
+
+
+def _words(name: str, values: Any) -> tuple[tuple[int, ...], ...]:
+    listed = items(name, values, ordered=False)
+    words = tuple(_tokens(name, items(f"each item of {name}", word)) for word in listed)
+    for word in words:
+        integer(f"the length of a word in {name}", len(word), 1, MAX_PHRASE)
+    return words
+
+
+# What the backends read, where that is not the parameter's own value.
+
+
+def _finite_biases(params: "SamplingParams") -> Iterator[tuple[int, int]]:
+    """(token, the bits of its float32 bias), by token."""
+    for token, bias in params.logit_bias:
+        if bias != -math.inf:
+            yield token, struct.unpack("i", struct.pack("f", bias))[0]
+
+
+def _penalized_tokens(params: "SamplingParams", _: int) -> int:
+    """How many history tokens the penalties see. Off: 0."""
+    penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+    is_off = list(map(float32, penalties)) == [1, 0, 0]
+    return 0 if is_off else min(params.penalty_window or MAX_HISTORY, MAX_HISTORY)
+
+
+def _longer_words(params: "SamplingParams") -> Iterator[tuple[int, int]]:
+    """(token, the word's length on its last token and else 0)."""
+    for word in params.bad_words:
+        if len(word) > 1:
+            yield from ((token, 0) for token in word[:-1])
+            yield word[-1], len(word)
+
+
+def is_greedy(params: "SamplingParams") -> bool:
+    return float32(params.temperature) == 0 or params.top_k == 1
+
+
+def _scale(params: "SamplingParams", _: int) -> float:
+    """A token's weight is 2 ** ((score - best) * scale)."""
+    if is_greedy(params):
+        return 1.0
+    # An infinite scale would make the best token's weight 0 * inf.
+    return float32(min(math.log2(math.e) / float32(params.temperature), _FLOAT32_MAX))
+
+
+def _top_k(params: "SamplingParams", vocab_size: int) -> int:
+    """Off: 0. A greedy row has 1."""
+    if is_greedy(params):
+        return 1
+    return params.top_k if 0 < params.top_k < vocab_size else 0
+
+
+def _nucleus(params: "SamplingParams", _: int) -> float:
+    """Top-p less its slack. Off: 1."""
+    top_p = float32(params.top_p)
+    return 1.0 if top_p == 1 or is_greedy(params) else top_p * NUCLEUS_SLACK
+
+
+def _min_gap(params: "SamplingParams", _: int) -> float:
+    """Min-p keeps score >= best + min_gap, added in double. Off: -inf."""
+    min_p = float32(params.min_p)
+    if min_p == 0 or is_greedy(params):
+        return -math.inf
+    return float32(params.temperature) * math.log(min_p)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SamplingParams(PickledByName, once_in="sampling"):
+    """How one row is sampled. The arguments stand in the order in which their stages run.
+
+    Args:
+        forced: step -> token, returned whatever the logits and masks say.
+        logit_bias: token -> value added to its logit; -inf masks the token.
+        repetition_penalty: divides a seen token's logit if that is positive, else multiplies it.
+        frequency_penalty: subtracted once for each time the token was seen.
+        presence_penalty: subtracted if the token was seen.
+        penalty_window: the penalties see this many of the last history tokens; 0 is all.
+        mask_ranges: inclusive (first, last) id ranges that cannot be drawn.
+        ban_window: this many of the last history tokens cannot be drawn.
+        no_repeat_ngram: no token that would repeat an n-gram of this length; 0 is off.
+        bad_words: token sequences that cannot be completed.
+        stop_tokens: masked while the row's step is below `min_tokens`.
+        temperature: 0 is greedy.
+        top_k: keeps exactly the k best, the lower id first on ties; 0 and -1 are off.
+        top_p: of those, keeps the shortest best-first prefix with this much of the mass.
+        min_p: of those, keeps the tokens at least `min_p` times as likely as the best.
+        seed: 0 to 2**64 - 1; None takes one from torch's global generator.
+
+    Mappings may come as dicts or as pairs, and are kept as sorted tuples of pairs.
+    """
+
+    forced: Converted[Mapping[int, int] | Iterable[tuple[int, int]], _Pairs] = parameter(
+        (),
+        _tokens_by_step,
+        Entries(1, "forced_end", lambda params: params.forced),
+        ids=lambda forced: (token for _, token in forced),
+    )
+    logit_bias: Converted[
+        Mapping[int, float] | Iterable[tuple[int, float]], tuple[tuple[int, float], ...]
+    ] = parameter(
+        (),
+        _biases,
+        Entries(0, "bias_end", _finite_biases),
+        Forbids(lambda params: ((t, t) for t, bias in params.logit_bias if bias == -math.inf)),
+        ids=lambda biases: (token for token, _ in biases),
+    )
+    repetition_penalty: float = parameter(1.0, _above_zero, Field("f8"), option=Option())
+    frequency_penalty: float = parameter(0.0, real, Field("f8"), option=Option())
+    presence_penalty: float = parameter(0.0, real, Field("f8"), option=Option())
+    penalty_window: int = parameter(
+        0,
+        _count,
+        Field("i8", _penalized_tokens),
+        option=Option("The last tokens that penalties see. 0 is all."),
+    )
+    mask_ranges: Converted[Iterable[tuple[int, int]], _Pairs] = parameter(
+        (),
+        _ranges,
+        Forbids(lambda params: params.mask_ranges),
+        ids=lambda ranges: (last for _, last in ranges),
+    )
+    ban_window: int = parameter(
+        0,
+        _count,
+        Field("i8", lambda params, _: min(params.ban_window, MAX_HISTORY)),
+        option=Option("Forbids this many of the last tokens."),
+    )
+    no_repeat_ngram: int = parameter(
+        0,
+        partial(integer, low=0, high=MAX_PHRASE),
+        Field("i8"),
+        option=Option("Forbids repeats of this many tokens."),
+    )
+    bad_words: Converted[Iterable[Sequence[int]], tuple[tuple[int, ...], ...]] = parameter(
+        (),
+        _words,
+        Entries(3, "bad_words_end", _longer_words),
+        Forbids(lambda params: (word * 2 for word in params.bad_words if len(word) == 1)),
+        Field(
+            "i8", lambda params, _: max(map(len, params.bad_words), default=0), "longest_bad_word"
+        ),
+        ids=lambda words: map(max, words),
+    )
+    stop_tokens: Converted[Iterable[int], tuple[int, ...]] = parameter(
+        (),
+        _tokens,
+        Entries(
+            2, "stop_end", lambda params: ((t, 0) for t in params.stop_tokens if params.min_tokens)
+        ),
+        ids=iter,
+        option=Option("An id. Repeatable.", int, "--stop-token"),
+    )
+    min_tokens: int = parameter(
+        0, _count, Field("i8"), option=Option("Forbids stopping before this many.")
+    )
+    temperature: float = parameter(
+        1.0, non_negative, Field("f8", _scale, "scale"), option=Option("0 is greedy.")
+    )
+    top_k: int = parameter(
+        0, partial(integer, low=-1), Field("i8", _top_k), option=Option("0 is off.")
+    )
+    top_p: float = parameter(
+        1.0, _share_above_zero, Field("f8", _nucleus, "nucleus"), option=Option()
+    )
+    min_p: float = parameter(0.0, _share, Field("f8", _min_gap, "min_gap"), option=Option())
+    # Its place is the row's key, which `Sampler` resolves.
+    seed: int | None = parameter(None, _seed, option=Option("[default: random]", int))
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, declared in DECLARATIONS.items():
+            if values[name] is not declared.default:
+                values[name] = declared.check(name, values[name])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # An older pickle lacks the parameters that came later.
+        vars(self).update({name: each.default for name, each in DECLARATIONS.items()}, **state)
+
+    def __repr__(self) -> str:
+        values = as_dict(self).items()
+        given = (
+            f"{name}={value!r}" for name, value in values if value != DECLARATIONS[name].default
+        )
+        return f"SamplingParams({', '.join(given)})"
+
+
+DECLARATIONS = declarations_of(SamplingParams)
+
+
+def as_dict(params: SamplingParams) -> dict[str, Any]:
+    return {name: getattr(params, name) for name in DECLARATIONS}
+
+
+def checked_params(params: Any) -> SamplingParams:
+    if not isinstance(params, SamplingParams):
+        raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
+    return params

@@ -1,0 +1,44 @@
+"""What `Sampler` asks of a backend."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+
+@dataclass(slots=True)
+class Request:
+    """Checked tensors on the tables' device, for n >= 1 rows of logits.
+
+    It asks for `tokens` or for `probabilities`. A row that fails sets its status. Such a row and a
+    skipped one give the fill token, with a log-probability of NaN and of 0.
+    """
+
+    logits: torch.Tensor  # [n, vocab], with any strides
+    bitmask: torch.Tensor | None = None  # int32 [n, words], each row contiguous
+    slots: torch.Tensor | None = None  # int64 [n], contiguous
+    tokens: torch.Tensor | None = None  # int64 [n], with any stride
+    logprobs: torch.Tensor | None = None  # float32 [n], with any stride; needs `tokens`
+    probabilities: torch.Tensor | None = None  # float32 [n, vocab], contiguous
+    record: bool = False  # Whether each row appends its token. If not, the rows stay as they are.
+
+
+class Tables(Protocol):
+    """The rows, laid out as `layout` says. Each table has one spare row past `rows`.
+
+    `history` and `entries` are replaced when they grow, and `status` may move to shared memory.
+    """
+
+    rows: int
+    vocab_size: int
+    device: torch.device
+    header: torch.Tensor  # int64 [rows + 1, fields]
+    status: torch.Tensor  # int32 [rows + 1]
+    permitted: torch.Tensor  # int32 [rows + 1, words]
+    history: torch.Tensor  # int32 [rows + 1, capacity + 1]
+    entries: torch.Tensor  # int32 [rows + 1, room + 1, 2]
+
+
+class Backend(Protocol):
+    def run(self, request: Request) -> bool:
+        """Fills the request's outputs. Returns False only if no row failed."""

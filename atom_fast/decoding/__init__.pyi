@@ -1,0 +1,11 @@
+from ._generate import Completion as Completion
+from ._generate import Intervention as Intervention
+from ._generate import generate as generate
+from ._generate import generate_stream as generate_stream
+from ._logits_processor import SamplerLogitsProcessor as SamplerLogitsProcessor
+from ._rows import Delta as Delta
+from ._surgery import generate_with_surgery as generate_with_surgery
+
+# isort: split
+# For the rest of the package, and not public.
+from ._rows import model_vocabulary as model_vocabulary

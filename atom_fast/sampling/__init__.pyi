@@ -1,0 +1,9 @@
+from ._errors import SamplingError as SamplingError
+from ._errors import Status as Status
+from ._sample import sample as sample
+from ._sampler import Sampler as Sampler
+from ._sampler import SamplingParams as SamplingParams
+
+# isort: split
+# For the rest of the package, and not public.
+from ._rows import resolve_seed as resolve_seed

@@ -1,0 +1,147 @@
+"""The backends that compute on the host, and the choice among all three."""
+
+import dataclasses
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from atom_fast import _native
+from atom_fast._base.bitmask import WORD
+from atom_fast._base.errors import Status
+from atom_fast._base.tensors import LOGIT_TYPES
+from atom_fast._contract.layout import HEADER
+from atom_fast._contract.request import Backend, Request
+from atom_fast.reference import sampler as reference
+from atom_fast.sampling._row_state import RowState
+
+
+def new_backend(name: str, state: RowState, fill_token: int, device: torch.device) -> Backend:
+    """`name` is `choose_backend`'s answer, and `device` is where the requests' tensors will be."""
+    backend: Backend
+    if name == "triton":
+        from atom_fast.kernels.sampler import TritonBackend
+
+        backend = TritonBackend(state, fill_token)
+    else:
+        backend = (CpuBackend if name == "cpu" else ReferenceBackend)(state, fill_token)
+    return backend if device == state.device else ThroughHost(backend)
+
+
+def check_native_layout() -> None:
+    found = _native.sampler_row_layout()
+    expected = {
+        "header": [(name, HEADER[name]) for name in HEADER.names or ()],
+        "word": WORD,
+        "statuses": {status.name: status.value for status in Status},
+    }
+    for part, value in expected.items():
+        if found.get(part) != value:
+            raise ImportError(
+                f"the compiled extension's {part} is {found.get(part)}, but Python's is {value}: "
+                "bring csrc/sampling/rows.h in line, and build again"
+            )
+
+
+check_native_layout()
+
+
+class CpuBackend:
+    def __init__(self, state: RowState, fill_token: int) -> None:
+        self._state = state
+        self._fill_token = fill_token
+        self._bound = self._bind()
+
+    def run(self, request: Request) -> bool:
+        state = self._state
+        history, entries, tables = self._bound
+        if history is not state.history or entries is not state.entries:
+            _, _, tables = self._bound = self._bind()
+        # The status is never bound: callers get views of it, and `share_memory_` on one moves it.
+        logit_type = LOGIT_TYPES[request.logits.dtype]
+        return tables.run(request, logit_type, state.status, torch.get_num_threads())
+
+    def _bind(self) -> tuple[torch.Tensor, torch.Tensor, _native.SamplerTables]:
+        """The two tables that can be replaced, and the C++ view that keeps all of them alive."""
+        state = self._state
+        history, entries = state.history, state.entries
+        arrays = (table.numpy() for table in (state.header, state.permitted, history, entries))
+        return history, entries, _native.SamplerTables(state.vocab_size, self._fill_token, *arrays)
+
+
+class ReferenceBackend:
+    """Runs `atom_fast.reference.sampler` on each row."""
+
+    def __init__(self, state: RowState, fill_token: int) -> None:
+        self._state = state
+        self._fill_token = fill_token
+
+    def run(self, request: Request) -> bool:
+        state = self._state
+        rows = range(state.rows) if request.slots is None else request.slots.tolist()
+        for index, row in enumerate(rows):
+            token, logprob = self._fill_token, 0.0
+            distribution = (np.arange(state.vocab_size) == token).astype(np.float64)
+            try:
+                if row >= 0:
+                    distribution, token = self._draw(request, index, row)
+                    logprob = math.log(distribution[token])
+                    if request.record:
+                        self._record(row, token)
+            except reference.RowFailure as failure:
+                state.status[row], logprob = int(failure.code), math.nan
+            for output, value in (
+                (request.tokens, token),
+                (request.logprobs, logprob),
+                (request.probabilities, distribution),
+            ):
+                if output is not None:
+                    # Through NumPy, which unlike torch may write to a tensor of inference mode.
+                    output.detach().numpy()[index] = value
+        return True
+
+    def _draw(self, request: Request, index: int, row: int) -> tuple[NDArray[np.float64], int]:
+        state = self._state
+        header = state.headers()[row]
+        if request.record and header["length"] >= state.history_capacity:
+            raise reference.RowFailure(Status.HISTORY_FULL)
+        seed, stream, step = (int(header[name]) for name in ("seed", "stream", "step"))
+        distribution = reference.probabilities(
+            request.logits[index].float().numpy(force=True),
+            state.params[row],
+            state.history[row, : header["length"]].tolist(),
+            step,
+            None if request.bitmask is None else request.bitmask[index].numpy(),
+        )
+        return distribution, reference.draw(distribution, seed, stream, step)
+
+    def _record(self, row: int, token: int) -> None:
+        header = self._state.headers()[row]
+        self._state.history[row, header["length"]] = token
+        header["length"] += 1
+        header["step"] += 1
+
+
+class ThroughHost:
+    """Serves tensors of another device by copying them to a host backend and back."""
+
+    _INPUTS = ("logits", "bitmask")  # The slots are on the host already, where they were checked.
+    _OUTPUTS = ("tokens", "logprobs", "probabilities")
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def run(self, request: Request) -> bool:
+        given = {name: getattr(request, name) for name in (*self._INPUTS, *self._OUTPUTS)}
+        copies = {
+            name: tensor.detach().cpu()
+            if name in self._INPUTS
+            else tensor.new_empty(tensor.shape, device="cpu")
+            for name, tensor in given.items()
+            if tensor is not None
+        }
+        failed = self._backend.run(dataclasses.replace(request, **copies))
+        for name in copies.keys() & self._OUTPUTS:
+            given[name].detach().copy_(copies[name])
+        return failed
