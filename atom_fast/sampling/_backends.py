@@ -58,9 +58,9 @@ class CpuBackend:
         history, entries, tables = self._bound
         if history is not state.history or entries is not state.entries:
             _, _, tables = self._bound = self._bind()
+        threads = torch.get_num_threads() if state.rows > 1 else 1
         # The status is never bound: callers get views of it, and `share_memory_` on one moves it.
-        logit_type = LOGIT_TYPES[request.logits.dtype]
-        return tables.run(request, logit_type, state.status, torch.get_num_threads())
+        return tables.run(request, LOGIT_TYPES[request.logits.dtype], state.status, threads)
 
     def _bind(self) -> tuple[torch.Tensor, torch.Tensor, _native.SamplerTables]:
         """The two tables that can be replaced, and the C++ view that keeps all of them alive."""

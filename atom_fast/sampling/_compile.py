@@ -21,9 +21,11 @@ _SAMPLERS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary
 
 
 def new_handle(sampler: object) -> torch.Tensor:
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # Else it could not be written to outside that mode.
+            return new_handle(sampler)
     _SAMPLERS[id(sampler)] = sampler
-    with torch.inference_mode(False):  # Else it could not be written to outside that mode.
-        return torch.tensor(id(sampler), dtype=torch.int64, device="cpu")
+    return torch.full((), id(sampler), dtype=torch.int64, device="cpu")
 
 
 # A CUDA graph that Inductor recorded for one sampler would step that one for any handle.

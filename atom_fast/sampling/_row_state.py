@@ -42,6 +42,7 @@ class RowState:
         self.streams = [row.stream for row in rows]  # So that a reset need not read the device.
         self.max_history = max_history
         self.max_entries = max_entries
+        self._is_cuda = device.type == "cuda"
         self._bound = _HistoryBound()
         self._spare = _SPARE_HISTORY[device.type]
 
@@ -113,7 +114,8 @@ class RowState:
 
     def make_room(self) -> None:
         """Call before each launch that may add a token to the rows."""
-        self.pin_if_capturing()
+        if self._is_cuda:
+            self.pin_if_capturing()
         if self.max_history is None:
             longest = self._bound.advance(self.header)
             if longest + self._spare > self.history_capacity:
@@ -122,7 +124,7 @@ class RowState:
     def pin_if_capturing(self) -> None:
         """A graph holds the tables' addresses, so from then on their sizes are the limits."""
         may_move = self.max_history is None or self.max_entries is None
-        if may_move and self.header.is_cuda and torch.cuda.is_current_stream_capturing():
+        if may_move and self._is_cuda and torch.cuda.is_current_stream_capturing():
             self.max_history = self.history_capacity
             self.max_entries = self.entries.shape[1] - 1
 
