@@ -12,6 +12,7 @@ from atom_fast.kernels.workspace import INF, WORD, RowScratch, word_scores
 
 @triton.jit
 def kept_scores(row: RowScratch, words: tl.tensor, live: tl.tensor, edge: tl.tensor) -> tl.tensor:
+    """[n] words -> their float32 [n, 32] scores, with -inf below the scalar `edge`."""
     scores = word_scores(row, words, live)
     keys = make_key(scores, words[:, None] * WORD + tl.arange(0, WORD)[None, :])
     return tl.where(keys >= edge, scores, -INF)
@@ -21,7 +22,10 @@ def kept_scores(row: RowScratch, words: tl.tensor, live: tl.tensor, edge: tl.ten
 def race_all_words(
     row: RowScratch, softmax: Softmax, dice: Dice, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The winning word and the total mass of a row with no filter, from the summaries alone."""
+    """The winning word and the total mass, both scalars, of a row with no filter.
+
+    It reads only the summaries, [BLOCK] words at a time.
+    """
     leaders, totals = tl.full((BLOCK,), LOWEST, tl.int64), tl.zeros((BLOCK,), tl.int64)
     for start in range(0, row.words, BLOCK):
         words = start + tl.arange(0, BLOCK)
@@ -41,6 +45,7 @@ def race_listed_words(
     dice: Dice,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """As `race_all_words`, among the int32 [count] words at `listed`, read as [BLOCK, 32]."""
     leaders, totals = tl.full((BLOCK,), LOWEST, tl.int64), tl.zeros((BLOCK,), tl.int64)
     for start in range(0, count, BLOCK):
         places = start + tl.arange(0, BLOCK)
@@ -56,7 +61,7 @@ def race_listed_words(
 def race_tokens(
     row: RowScratch, word: tl.tensor, edge: tl.tensor, softmax: Softmax, dice: Dice
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The word's winning token and its score."""
+    """The winner among a word's [1, 32] tokens, and its score, both scalars."""
     words = word + tl.zeros((1,), tl.int32)
     scores = kept_scores(row, words, words >= 0, edge)
     tokens = word * WORD + tl.arange(0, WORD)[None, :]
@@ -67,6 +72,7 @@ def race_tokens(
 
 @triton.jit
 def best_token(row: RowScratch, top: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The lowest id whose score is `top`, as a scalar. Reads [BLOCK] summaries at a time."""
     word = row.words
     for start in range(0, row.words, BLOCK):
         block = start + tl.arange(0, BLOCK)

@@ -22,8 +22,8 @@ _DEEPEST = tl.constexpr(32.0)
 
 
 class Lists(NamedTuple):
-    words: tl.tensor
-    keys: tl.tensor
+    words: tl.tensor  # points to int32 [word_room]
+    keys: tl.tensor  # points to int64 [key_room]
     key_room: tl.tensor
 
 
@@ -31,7 +31,10 @@ class Lists(NamedTuple):
 def find_edge(
     row: RowScratch, lists: Lists, softmax: Softmax, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the edge, and how many words `lists.words` holds: all with a kept token, or more."""
+    """Returns two scalars: the edge, and how many words `lists.words` holds.
+
+    Those are all words with a kept token, or more. A row with no filter lists none.
+    """
     top_k, nucleus = int_field(row.plan, "top_k"), double_field(row.plan, "nucleus")
     cutoff = _min_p_floor(softmax.top, double_field(row.plan, "min_gap"))
     edge = tl.full((), LOWEST, tl.int64)
@@ -82,22 +85,24 @@ def find_edge(
 def list_words(
     row: RowScratch, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
+    """Lists the words whose best reaches `floor`, [BLOCK] at a time, and counts them."""
     count = 0
     for start in range(0, row.words, BLOCK):
         best = best_scores(row, start + by_words(BLOCK))
         count = append_indices(listed, count, start, best >= key_score(floor))
-    tl.debug_barrier()
+    tl.debug_barrier()  # The words are stored before other threads load them.
     return count
 
 
 @triton.jit
 def best_scores(row: RowScratch, words: tl.tensor) -> tl.tensor:
+    """Words of any shape -> their best scores, in that shape."""
     return tl.load(row.best + words, mask=words < row.word_room, other=-INF)
 
 
 @triton.jit
 def word_masses(row: RowScratch, words: tl.tensor, softmax: Softmax) -> tuple[tl.tensor, tl.tensor]:
-    """The weight of each word's best token, and the word's whole mass."""
+    """[n] words -> the weight of each one's best token, and its whole mass, both float32 [n]."""
     best = weight(best_scores(row, words), softmax.top, softmax.scale)
     return best, best * tl.load(row.mass + words, mask=words < row.word_room, other=0.0)
 
@@ -106,6 +111,10 @@ def word_masses(row: RowScratch, words: tl.tensor, softmax: Softmax) -> tuple[tl
 def _collect(
     row: RowScratch, lists: Lists, listed: tl.tensor, floor: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
+    """Writes to `lists.keys` the listed words' keys from `floor` up, and counts them.
+
+    Words are read as [BLOCK, 32].
+    """
     count = 0
     for start in range(0, listed, BLOCK):
         places = start + tl.arange(0, BLOCK)
@@ -113,7 +122,7 @@ def _collect(
         scores = word_scores(row, words, places < listed)
         keys = make_key(scores, words[:, None] * WORD + tl.arange(0, WORD)[None, :])
         count = append(lists.keys, count, keys, keys >= floor)
-    tl.debug_barrier()
+    tl.debug_barrier()  # The keys are stored before other threads load them.
     return count
 
 
@@ -124,6 +133,7 @@ def _top_k_floor(
     """Deals the words into about 2k hands. At least k tokens reach the k-th best hand's best.
 
     Dealing parts neighbours, which matters because real vocabularies put likely tokens together.
+    A deck is [CARDS, HANDS] words, and the floor is a scalar key.
     """
     HANDS: tl.constexpr = TILES.hands
     CARDS: tl.constexpr = TILES.words // HANDS
@@ -137,7 +147,7 @@ def _top_k_floor(
                 words = start + tl.arange(0, CARDS)[:, None] * (decks * HANDS) + hands[None, :]
                 bests = tl.maximum(bests, best_scores(row, words))
             tl.store(lists.keys + hands, make_key(tl.max(bests, 0), hands))
-        tl.debug_barrier()
+        tl.debug_barrier()  # The hands' keys are stored before `select` loads them.
         kth = select(lists.keys, decks * HANDS, lists.keys, floor, top_k, softmax, False, TILES)
         floor = score_floor(key_score(kth))
     return floor
@@ -145,6 +155,7 @@ def _top_k_floor(
 
 @triton.jit
 def _total_mass(row: RowScratch, softmax: Softmax, BLOCK: tl.constexpr) -> tl.tensor:
+    """The row's mass as a fixed-point scalar, from [BLOCK] summaries at a time."""
     total = tl.full((), 0, tl.int64)
     for start in range(0, row.words, BLOCK):
         _, masses = word_masses(row, start + tl.arange(0, BLOCK), softmax)
@@ -156,7 +167,10 @@ def _total_mass(row: RowScratch, softmax: Softmax, BLOCK: tl.constexpr) -> tl.te
 def _nucleus_depth(
     row: RowScratch, softmax: Softmax, tail: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Bisects for a depth below which at most the mass `tail` seems to lie."""
+    """Bisects for a scalar depth below which at most the mass `tail` seems to lie.
+
+    Each round reads the summaries, [BLOCK] at a time.
+    """
     depth = tl.full((), _DEEPEST, tl.float32)
     stride = depth / 2
     for _ in range(6):
@@ -173,6 +187,7 @@ def _nucleus_depth(
 
 @triton.jit
 def _min_p_floor(top: tl.tensor, gap: tl.tensor) -> tl.tensor:
+    """The lowest key whose score is at least `top + gap`. All three are scalars."""
     exact = top.to(tl.float64) + gap
     rounded = exact.to(tl.float32)
     rounded_down = (rounded.to(tl.float64) < exact) & (rounded > -INF)

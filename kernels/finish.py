@@ -1,4 +1,4 @@
-"""Launch 3, one program a row at a time: finds the edge, draws, and records the token.
+"""Launch 3, one program per row: finds the edge, draws, and records the token.
 
 Its lists have room for the whole vocabulary, so that no k or nucleus is too large. To bound that
 memory there are at most two programs for each multiprocessor, and each takes rows in turn.
@@ -54,6 +54,11 @@ def finish(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Draws each row's token, and appends it to the row if `record` is set.
+
+    Pointers: `headers` int64 [state rows + 1, HEADER_FIELDS], `histories` int32 [state rows + 1,
+    history_stride], `status` int32 [state rows + 1], `out` int64 [rows], `logprobs` float32 [rows].
+    """
     follow_previous_launch(OVERLAP)
     workspace, word_room = batch[4], batch[5]
     mine = workspace + lists_offset + tl.program_id(0).to(tl.int64) * (1 + 2 * WORD) * word_room
@@ -69,7 +74,7 @@ def finish(
             verdict, token, logprob = _draw(row, lists, TILES)
         drawn = (verdict == DRAW) | (verdict == FORCED)
         token = tl.where(drawn, token, fill_token)
-        tl.debug_barrier()  # Every thread is done with the plan and the lists.
+        tl.debug_barrier()  # All loads of the plan and the lists come before their next stores.
 
         if verdict > 0:
             tl.store(status + state_row, verdict)
@@ -90,7 +95,7 @@ def finish(
 def _draw(
     row: RowScratch, lists: Lists, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the verdict, the token and its log-probability."""
+    """Returns the verdict, the token and its log-probability, as scalars. Changes no state row."""
     top = tl.full((), -INF, tl.float32)
     for start in range(0, row.words, TILES.words):
         top = tl.maximum(top, tl.max(best_scores(row, start + tl.arange(0, TILES.words))))

@@ -8,13 +8,13 @@ from atom_fast.kernels.workspace import WORD, bits_below, count_bits, has_bit
 
 @triton.jit
 def by_words(COUNT: tl.constexpr) -> tl.tensor:
-    """0 to COUNT - 1, in rows of 32."""
+    """0 to COUNT - 1, as [COUNT / 32, 32]."""
     return tl.arange(0, COUNT // WORD)[:, None] * WORD + tl.arange(0, WORD)[None, :]
 
 
 @triton.jit
 def append(items: tl.tensor, count: tl.tensor, values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """Adds the chosen of [n, 32] values, and returns the list's new length."""
+    """Adds the chosen of [n, 32] values to `items`, and returns the list's new length, a scalar."""
     lanes = tl.arange(0, WORD)[None, :]
     bits = _as_bits(chosen)
     sizes = count_bits(bits)
@@ -28,7 +28,10 @@ def append(items: tl.tensor, count: tl.tensor, values: tl.tensor, chosen: tl.ten
 def append_indices(
     items: tl.tensor, count: tl.tensor, first: tl.tensor, chosen: tl.tensor
 ) -> tl.tensor:
-    """As `append` of `first + by_words(...)`, with one thread for each 32: few are chosen."""
+    """As `append` of `first + by_words(...)` for [n, 32] flags.
+
+    Few are chosen, so one thread serves each 32.
+    """
     bits = _as_bits(chosen)
     sizes = count_bits(bits)
     starts = count + tl.cumsum(sizes, 0) - sizes
@@ -42,5 +45,6 @@ def append_indices(
 
 @triton.jit
 def _as_bits(chosen: tl.tensor) -> tl.tensor:
+    """[n, 32] flags -> int32 [n]."""
     lanes = tl.arange(0, WORD)[None, :]
     return tl.sum(tl.where(chosen, 1 << (lanes & 3), 0) << (lanes & 28), 1)

@@ -108,6 +108,10 @@ def summarize(
     LOGITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """One program per tile of [LOGITS] logits.
+
+    `offsets` and `targets` point to int64 [rows], and `summaries` to float32 [rows, tiles, 2].
+    """
     follow_previous_launch(OVERLAP)
     program = tl.program_id(0)
     row, first = program // tiles, (program % tiles).to(tl.int64) * LOGITS
@@ -139,6 +143,7 @@ def combine(
     SUMMARIES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """One program per row, [SUMMARIES] tiles at a time. `out` points to float32 [rows]."""
     follow_previous_launch(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)

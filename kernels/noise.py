@@ -14,6 +14,7 @@ class Dice(NamedTuple):
 
 @triton.jit
 def waits_from_bits(coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
+    """Two uint32 tensors of one shape -> float32 waits of that shape."""
     high = (coarse >> 1).to(tl.int32).to(tl.float32)
     low = (fine >> 1).to(tl.int32).to(tl.float32)
     uniform = tl.minimum(high * 2.0**-31 + (low + 0.5) * 2.0**-62, 1 - 2.0**-24)
@@ -24,6 +25,7 @@ def waits_from_bits(coarse: tl.tensor, fine: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def waits(runners: tl.tensor, dice: Dice) -> tl.tensor:
+    """int32 runners of any shape -> their float32 waits. `dice` holds scalars."""
     step_low, step_high = dice.step.to(tl.int32), (dice.step >> 32).to(tl.int32)
     coarse, fine, _, _ = tl.philox(dice.seed, runners, step_low, step_high, dice.stream)
     return waits_from_bits(coarse, fine)

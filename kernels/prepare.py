@@ -1,6 +1,6 @@
-"""Launch 1, one program a row: turns masks and history into bit sets and a short list of scores.
+"""Launch 1, one program per row: turns masks and history into bit sets and a short list of scores.
 
-It reads the history and a few bits a token, and of the logits only the edited ones. Its stages
+It reads the history and a few bits per token, and of the logits only the edited ones. Its stages
 talk through global memory with a barrier between them, and reload past the L1 cache, because
 atomic operations land in L2.
 """
@@ -50,6 +50,14 @@ def prepare(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """Writes the row's plan, bit sets and edited scores.
+
+    Pointers, with s = state_rows + 1: `headers` int64 [s, HEADER_FIELDS], `histories` int32
+    [s, history_stride], `entry_table` int32 [s, entry_stride / 2, 2], `permitted` int32 [s, words],
+    `bitmask` int32 [rows, bitmask_words], `slots` int64 [slot_count].
+
+    Below, `header`, `history` and `entries` point to one row of those tables.
+    """
     follow_previous_launch(OVERLAP)
     index = tl.program_id(0)
     row = open_row(batch, index, ALIGNED)
@@ -72,7 +80,7 @@ def prepare(
         fixed_mask = permitted + state_row * row.words
         given_mask = bitmask + index.to(tl.int64) * bitmask_stride
         _start_bit_sets(row, header, fixed_mask, given_mask, bitmask_words, TILES.bit_words)
-        tl.debug_barrier()
+        tl.debug_barrier()  # Both bit sets are stored before atomic operations change them.
         _ban_from_history(row, header, history, TILES.history)
         _ban_from_entries(row, header, history, entries, TILES.history)
         edits = _edit_scores(row, header, history, entries, TILES)
@@ -87,7 +95,10 @@ def prepare(
 def _find_state_row(
     slots: tl.tensor, slot_count: tl.tensor, state_rows: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Slots that name no row go to the spare one, past the last."""
+    """This program's state row and verdict, as scalars, from [BLOCK] slots at a time.
+
+    Slots that name no row go to the spare one, past the last.
+    """
     slot = tl.load(slots + tl.program_id(0))
     uses = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, slot_count, BLOCK):
@@ -101,6 +112,7 @@ def _find_state_row(
 
 @triton.jit
 def _forced_token(header: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The token forced at this step or -1, as a scalar, from [BLOCK] entries at a time."""
     step, end = tl.load(header + field("step")), int_field(header, "forced_end")
     token = -1
     for start in range(int_field(header, "bias_end"), end, BLOCK):
@@ -119,6 +131,10 @@ def _start_bit_sets(
     given_words: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Writes `row.allowed` from two masks of int32 [words], and clears `row.edited`.
+
+    Only the tokens of a ragged last word start out as edited.
+    """
     has_fixed = int_field(header, "has_permitted") != 0
     whole_words, last_word_bits = row.vocab_size // WORD, ~(-1 << row.vocab_size % WORD)
     for start in range(0, row.word_room, BLOCK):
@@ -135,6 +151,7 @@ def _start_bit_sets(
 
 @triton.jit
 def _ban(row: RowScratch, tokens: tl.tensor, banned: tl.tensor) -> None:
+    """Clears the bits of those [n] tokens whose [n] flag is set."""
     tl.atomic_and(row.allowed + (tokens >> 5), ~(1 << (tokens & 31)), mask=banned, sem="relaxed")
 
 
@@ -142,6 +159,7 @@ def _ban(row: RowScratch, tokens: tl.tensor, banned: tl.tensor) -> None:
 def _ban_from_history(
     row: RowScratch, header: tl.tensor, history: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Applies `ban_window` and `no_repeat_ngram`, [BLOCK] history tokens at a time."""
     length, ngram = int_field(header, "length"), int_field(header, "no_repeat_ngram")
     for start in range(tl.maximum(length - int_field(header, "ban_window"), 0), length, BLOCK):
         places = start + tl.arange(0, BLOCK)
@@ -161,6 +179,7 @@ def _ban_from_history(
 def _ban_from_entries(
     row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    """Applies `stop_tokens` and `bad_words`, [BLOCK] entries at a time."""
     length, stop_end = int_field(header, "length"), int_field(header, "stop_end")
     too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
     first = tl.where(too_early, int_field(header, "forced_end"), stop_end)
@@ -181,10 +200,11 @@ def _ban_from_entries(
 def _edit_scores(
     row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, TILES: tl.constexpr
 ) -> tl.tensor:
-    """Lists the edited tokens' scores, and returns how many there are.
+    """Lists the edited tokens' scores, and returns how many there are, as a scalar.
 
     A token may be mentioned many times: in the history, by a bias, and as part of the last word.
     Its rank in the bit set of edited tokens gives all its mentions one place in the lists.
+    Mentions are taken [BLOCK] at a time.
     """
     BLOCK: tl.constexpr = TILES.history
     length, biased = int_field(header, "length"), int_field(header, "bias_end")
@@ -201,9 +221,9 @@ def _edit_scores(
             unused = numbers < tl.minimum(mentions, row.vocab_size)
             tl.store(row.counts + numbers, 0, mask=unused)
             tl.store(row.biases + numbers, 0.0, mask=unused)
-        tl.debug_barrier()
+        tl.debug_barrier()  # All bans, marks and zeros land before they are loaded or added to.
         edits = _rank_words(row, TILES.bit_words)
-        tl.debug_barrier()
+        tl.debug_barrier()  # The ranks are stored before other threads load them.
         for start in range(0, mentions, BLOCK):
             numbers = start + tl.arange(0, BLOCK)
             live = numbers < mentions
@@ -221,7 +241,7 @@ def _edit_scores(
             tl.atomic_add(row.counts + places, 1, mask=is_open & (numbers < seen), sem="relaxed")
             tl.store(row.biases + places, bias.to(tl.float32, bitcast=True), mask=is_bias)
             tl.store(row.scores + places, tl.where(is_open, raw, -INF), mask=live)
-        tl.debug_barrier()
+        tl.debug_barrier()  # Counts, biases and scores land before `_penalize` loads them.
         _penalize(row, header, edits, BLOCK)
     return edits
 
@@ -236,6 +256,7 @@ def _mentioned_tokens(
     biased: tl.tensor,
     mentions: tl.tensor,
 ) -> tl.tensor:
+    """[n] numbers of mentions -> their [n] tokens: the window, the biased, then the last word's."""
     sources = tl.where(numbers < seen, window + numbers, entries + 2 * (numbers - seen))
     in_last_word = tl.minimum(row.vocab_size - (mentions - numbers), row.vocab_size - 1)
     return tl.load(sources, mask=numbers < seen + biased, other=in_last_word)
@@ -243,6 +264,7 @@ def _mentioned_tokens(
 
 @triton.jit
 def _rank_words(row: RowScratch, BLOCK: tl.constexpr) -> tl.tensor:
+    """Writes `row.rank`, [BLOCK] words at a time, and returns the number of edits, a scalar."""
     edits = 0
     for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
@@ -255,6 +277,7 @@ def _rank_words(row: RowScratch, BLOCK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _penalize(row: RowScratch, header: tl.tensor, edits: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Applies biases and penalties to `row.scores` in place, [BLOCK] edits at a time."""
     repetition = double_field(header, "repetition_penalty").to(tl.float32)
     frequency = double_field(header, "frequency_penalty").to(tl.float32)
     presence = double_field(header, "presence_penalty").to(tl.float32)

@@ -16,6 +16,7 @@ def probabilities(
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
+    """One program per [scan_words, 32] tile. `distribution` points to float32 [rows, vocab]."""
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)

@@ -22,6 +22,7 @@ UNIT = tl.constexpr(2.0**42)
 
 @triton.jit
 def make_key(score: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """float32 scores and int32 tokens, broadcast to one shape -> int64 keys."""
     bits = (score + 0.0).to(tl.int32, bitcast=True)  # Adding 0 turns -0 into +0.
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return (ordered.to(tl.int64) << 32) | (token ^ _LAST_ID).to(tl.uint32).to(tl.int64)
@@ -29,28 +30,32 @@ def make_key(score: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_score(key: tl.tensor) -> tl.tensor:
+    """Keys of any shape -> their float32 scores."""
     ordered = (key >> 32).to(tl.int32)
     return (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def key_token(key: tl.tensor) -> tl.tensor:
+    """Keys of any shape -> their int32 tokens."""
     return key.to(tl.int32) ^ _LAST_ID
 
 
 @triton.jit
 def score_floor(score: tl.tensor) -> tl.tensor:
-    """The key that every finite score from `score` up reaches, whatever its id."""
+    """The scalar key that every finite score from `score` up reaches, whatever its id."""
     return tl.maximum(make_key(score, tl.full((), _LAST_ID, tl.int32)), LOWEST)
 
 
 @triton.jit
 def weight(score: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Scores of any shape -> their weights. `top` is broadcast, and `scale` is a scalar."""
     return tl.exp2((score - top) * scale)
 
 
 @triton.jit
 def fixed(mass: tl.tensor) -> tl.tensor:
+    """float32 masses of any shape -> int64, in units of 1 / UNIT."""
     return (mass * UNIT + 0.5).to(tl.int64)
 
 

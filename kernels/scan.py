@@ -1,4 +1,4 @@
-"""Launch 2, many programs a row: the one full pass over the logits.
+"""Launch 2, many programs per row: the one full pass over the logits.
 
 It leaves each word's best score, with +inf standing for NaN too. Where no top-k bounds the row, it
 also leaves the word's mass. That is relative to the word's own best, because the row's is not
@@ -32,6 +32,7 @@ def scan(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """One program per [scan_words, 32] tile. A row has `tiles` of them."""
     follow_previous_launch(OVERLAP)
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     row = open_row(batch, index, ALIGNED)
@@ -68,9 +69,11 @@ def scan(
 
 @triton.jit
 def _nth_edits(row: RowScratch, rank: tl.tensor, counts: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """For [words] ranks and counts of edits, each word's n-th edited score or -inf: [words]."""
     return tl.load(row.scores + rank + n, mask=counts > n, other=-INF)
 
 
 @triton.jit
 def _nan_as_infinity(scores: tl.tensor) -> tl.tensor:
+    """Element by element, for any shape."""
     return tl.where(scores < INF, scores, INF)

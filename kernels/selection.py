@@ -33,7 +33,10 @@ def select(
     BY_MASS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key that, with those above it, measures `target`; `floor` if that is higher."""
+    """The highest key that, with those above it, measures `target`; `floor` if that is higher.
+
+    `keys` and `spare` point to int64 [count]. The other arguments and the result are scalars.
+    """
     while count > TILES.short_list:
         spread = (2 * tl.arange(0, TILES.pivots) + 1) * count // (2 * TILES.pivots)
         pivots = tl.load(keys + spread)
@@ -62,7 +65,7 @@ def select_top_k_and_nucleus(
     softmax: Softmax,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """Both filters on a list that is short already, for the price of one."""
+    """Both filters for the price of one, on `count` <= short_list keys. Returns a scalar key."""
     short = _best_first(keys, count, TILES)
     masses = tl.where(tl.arange(0, TILES.short_list) < top_k, _key_mass(short, softmax), 0)
     target = share(tl.sum(masses), nucleus)
@@ -71,6 +74,7 @@ def select_top_k_and_nucleus(
 
 @triton.jit
 def share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
+    """The fixed-point mass that the nucleus must reach. All three are scalars."""
     return tl.maximum(tl.ceil(mass.to(tl.float64) * nucleus).to(tl.int64), 1)
 
 
@@ -78,6 +82,7 @@ def share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
 def mass_from(
     keys: tl.tensor, count: tl.tensor, floor: tl.tensor, softmax: Softmax, BLOCK: tl.constexpr
 ) -> tl.tensor:
+    """The fixed-point mass, a scalar, of the keys from `floor` up, read [BLOCK] at a time."""
     masses = tl.zeros((BLOCK,), tl.int64)
     for start in range(0, count, BLOCK):
         found = _load_keys(keys, count, start + tl.arange(0, BLOCK))
@@ -87,11 +92,13 @@ def mass_from(
 
 @triton.jit
 def _load_keys(keys: tl.tensor, count: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Places of any shape -> their keys, with the lowest of all past the list's end."""
     return tl.load(keys + places, mask=places < count, other=_NO_KEY)
 
 
 @triton.jit
 def _key_mass(keys: tl.tensor, softmax: Softmax) -> tl.tensor:
+    """Keys of any shape -> their fixed-point masses."""
     return fixed(weight(key_score(keys), softmax.top, softmax.scale))
 
 
@@ -99,22 +106,23 @@ def _key_mass(keys: tl.tensor, softmax: Softmax) -> tl.tensor:
 def _keys_above(
     keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A short list, and for each of its keys how many are higher."""
+    """A short list, and for each of its keys how many are higher, both [short_list]."""
     short = _load_keys(keys, count, tl.arange(0, TILES.short_list))
     above = tl.zeros_like(short).to(tl.int32)
     for start in range(0, count, TILES.rivals):
         rivals = _load_keys(keys, count, start + tl.arange(0, TILES.rivals))
         above += tl.sum((rivals[:, None] > short[None, :]).to(tl.int32), 0)
-    tl.debug_barrier()  # The list may now be written over.
+    tl.debug_barrier()  # All loads of the list come before a caller stores over it.
     return short, above
 
 
 @triton.jit
 def _best_first(keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Sorts a short list in place, and returns it as [short_list]."""
     places = tl.arange(0, TILES.short_list)
     short, above = _keys_above(keys, count, TILES)
     tl.store(keys + above, short, mask=places < count)
-    tl.debug_barrier()
+    tl.debug_barrier()  # Each key is stored at its rank before other threads load it.
     return _load_keys(keys, count, places)
 
 
@@ -127,7 +135,7 @@ def _reach(
     BY_MASS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """For each pivot, the count or mass of the keys from it up."""
+    """For each of [n] pivots, the count or mass of the keys from it up: [n]."""
     # A thread owns a column, so that nothing crosses threads before the last sum.
     COLUMNS: tl.constexpr = TILES.short_list
     block = tl.arange(0, TILES.keys // COLUMNS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -151,10 +159,14 @@ def _keep_between(
     ceiling: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """Writes to `kept` the keys strictly between two scalars, and counts them.
+
+    Keys are read as [BLOCK / 32, 32].
+    """
     total = 0
     for start in range(0, count, BLOCK):
         found = _load_keys(keys, count, start + by_words(BLOCK))
         tl.debug_barrier()  # In place, a block is read whole before it is written over.
         total = append(kept, total, found, (found > floor) & (found < ceiling))
-    tl.debug_barrier()
+    tl.debug_barrier()  # The shorter list is stored before the next round loads it.
     return total

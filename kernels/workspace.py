@@ -38,18 +38,20 @@ FORCED = tl.constexpr(-2)
 
 
 class RowScratch(NamedTuple):
+    """Scalars, and pointers to one row's logits and to its parts of the scratch memory."""
+
     logits: tl.tensor
     column_stride: tl.tensor
     vocab_size: tl.tensor
     words: tl.tensor
     word_room: tl.tensor  # words, padded so that the summaries load as whole vectors
-    plan: tl.tensor
-    allowed: tl.tensor
+    plan: tl.tensor  # int64 [PLAN_FIELDS]
+    allowed: tl.tensor  # This and the next four are [word_room].
     edited: tl.tensor
     rank: tl.tensor
     best: tl.tensor
     mass: tl.tensor
-    scores: tl.tensor
+    scores: tl.tensor  # This and the next two are [edit_room].
     counts: tl.tensor
     biases: tl.tensor
 
@@ -70,7 +72,7 @@ def row_size(word_room: int, edit_room: int) -> int:
 
 @triton.jit
 def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> RowScratch:
-    """`batch` is the first argument of every kernel."""
+    """The scalars and pointers of one row. `batch` is the first argument of every kernel."""
     logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room = batch
     wide_index = index.to(tl.int64)
     start = workspace + wide_index * (5 * word_room + 3 * edit_room + 2 * PLAN_FIELDS)
@@ -96,17 +98,22 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> RowScr
 
 @triton.jit
 def int_field(plan: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """One field of a plan or a header, as an int32 scalar."""
     return tl.load(plan + field(NAME)).to(tl.int32)
 
 
 @triton.jit
 def double_field(plan: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """One field of a plan or a header, as a float64 scalar."""
     return tl.load(plan + field(NAME)).to(tl.float64, bitcast=True)
 
 
 @triton.jit
 def count_bits(word: tl.tensor) -> tl.tensor:
-    """Written out for the interpreter. The compiler knows the idiom and emits one instruction."""
+    """int32 words of any shape -> their set bits.
+
+    Written out for the interpreter. The compiler knows the idiom and emits one instruction.
+    """
     bits = word.to(tl.uint32, bitcast=True)
     bits -= (bits >> 1) & 0x55555555
     bits = (bits & 0x33333333) + ((bits >> 2) & 0x33333333)
@@ -116,17 +123,20 @@ def count_bits(word: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bits_below(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """How many bits of `word` lie below bit `lane`. The two are broadcast to one shape."""
     return count_bits(word << 1 << (~lane & 28) << (~lane & 3))
 
 
 @triton.jit
 def has_bit(word: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """Whether bit `lane` of `word` is set. The two are broadcast to one shape."""
     # A thread's lanes come in fours, so the second shift is a constant and costs no register.
     return ((word >> (lane & 28)) & (1 << (lane & 3))) != 0
 
 
 @triton.jit
 def load_logits(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Tokens of any shape -> their float32 logits, and 0 where `live` is false."""
     raw = tl.load(row.logits + tokens * row.column_stride, mask=live, other=0.0)
     if raw.dtype == tl.bfloat16:
         # The interpreter's own conversion mistakes subnormals.
@@ -137,7 +147,7 @@ def load_logits(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tl.tenso
 
 @triton.jit
 def masked_logits(row: RowScratch, words: tl.tensor, live: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """The float32 [n, 32] logits of n words, with -inf where a word's bit is not set."""
+    """[n] words and their [n] bit sets -> float32 [n, 32] logits, -inf where a bit is not set."""
     lanes = tl.arange(0, WORD)[None, :]
     whole = live & (words < row.vocab_size // WORD)
     logits = load_logits(row, words[:, None] * WORD + lanes, whole[:, None])
@@ -146,7 +156,7 @@ def masked_logits(row: RowScratch, words: tl.tensor, live: tl.tensor, bits: tl.t
 
 @triton.jit
 def word_scores(row: RowScratch, words: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The float32 [n, 32] scores of n words, with -inf for masked tokens and idle words."""
+    """[n] words -> their float32 [n, 32] scores, with -inf for masked tokens and idle words."""
     edits = int_field(row.plan, "edits")
     allowed = tl.load(row.allowed + words, mask=live, other=0)
     edited = tl.load(row.edited + words, mask=live, other=0)[:, None]

@@ -47,9 +47,9 @@ def generate(
 
     Args:
         prompts: a text, or a list of texts or of lists of ids.
-        params: one for all rows, or one a row. The model's `generation_config` gives BOS and EOS.
+        params: one for all rows, or one per row. The model's `generation_config` gives BOS and EOS.
         max_new_tokens: a row also ends, with "length", where the model's context does.
-        grammar: a `Grammar` or GBNF text, or a list with one or None a row.
+        grammar: a `Grammar` or GBNF text, or a list with one or None per row.
         intervention: applied to the model during its forward passes.
         count_prompt: whether penalties and bans see the prompt.
     """

@@ -13,14 +13,14 @@ from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast._contract.params import checked_params
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 
-_NO_BEAMS = "SamplerLogitsProcessor draws one token a row, so it cannot serve beam search"
+_NO_BEAMS = "SamplerLogitsProcessor draws one token per row, so it cannot serve beam search"
 
 
 class SamplerLogitsProcessor(PickledByName, once_in="decoding"):
     """Draws each row's token, and returns scores that leave no other. List it last.
 
     Args:
-        params: one for all rows, which then draw independently, or one a row.
+        params: one for all rows, which then draw independently, or one per row.
         count_prompt: whether penalties and bans see the prompt.
         pad_token_id: with `count_prompt`, the left padding to leave out. A processor is not shown
             the attention mask.

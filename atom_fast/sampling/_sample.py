@@ -24,13 +24,13 @@ def sample(
     backend: str = "auto",
     strict: bool | None = None,
 ) -> torch.Tensor:
-    """Draws one token a row and keeps no state. In a loop, a `Sampler` is faster.
+    """Draws one token per row and keeps no state. In a loop, a `Sampler` is faster.
 
     Args:
         logits: float32, float16 or bfloat16 `[rows, vocab]`, with any strides.
-        params: one for all rows, which then draw independently, or one a row.
-        history: one list of token ids a row.
-        step: how many tokens were generated so far; one count, or one a row. A seeded draw needs
+        params: one for all rows, which then draw independently, or one per row.
+        history: one list of token ids per row.
+        step: how many tokens were generated so far; one count, or one per row. A seeded draw needs
             it, and otherwise it defaults to 0.
         bitmask: int32 `[rows, words]`; bit `t % 32` of word `t // 32` allows token `t`.
         backend: "auto", "reference", "cpu" or "triton".

@@ -35,7 +35,7 @@ class Sampler(PickledByName, once_in="sampling"):
     """A fixed number of rows, each with its parameters, history, step, status and random key.
 
     Args:
-        params: one for all rows, which then draw independently, or one a row.
+        params: one for all rows, which then draw independently, or one per row.
         vocab_size: the width of the logits, up to 1,048,576.
         rows: defaults to one for each params given.
         device: where the logits will be.
@@ -108,7 +108,7 @@ class Sampler(PickledByName, once_in="sampling"):
         out: torch.Tensor | None = None,
         logprobs_out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Draws one token a row and adds it to the row's history.
+        """Draws one token per row and adds it to the row's history.
 
         Args:
             logits: float32, float16 or bfloat16 `[n, vocab_size]`, with any strides. Only read.
@@ -185,7 +185,7 @@ class Sampler(PickledByName, once_in="sampling"):
     def accept(
         self, tokens: torch.Tensor | Sequence[int], *, slots: torch.Tensor | None = None
     ) -> None:
-        """Records integer `[n]` tokens, one a row, as if they had been drawn."""
+        """Records integer `[n]` tokens, one per row, as if they had been drawn."""
         state = self._state
         if isinstance(tokens, torch.Tensor):
             tokens = checked_indices("tokens", tokens, self._device).to(state.device)
@@ -207,7 +207,7 @@ class Sampler(PickledByName, once_in="sampling"):
 
     @outside_graphs
     def rollback(self, counts: int | Sequence[int] | torch.Tensor) -> None:
-        """Forgets the last tokens: one count, or one a row. A count may not exceed a row's step."""
+        """Forgets the last tokens: one count, or one per row. A count may not exceed a row's step."""
         self._state.rollback(arguments.counts("counts", counts, self._state.rows))
 
     @outside_graphs
@@ -219,7 +219,7 @@ class Sampler(PickledByName, once_in="sampling"):
     ) -> None:
         """Makes row i a copy of row `rows[i]`, random key included.
 
-        Copies of one row draw alike. `seeds` parts them: a new seed a row, or None to keep a key.
+        Copies of one row draw alike. `seeds` parts them: a seed per row, or None to keep a key.
         """
         state = self._state
         sources = [

@@ -105,20 +105,30 @@ def test_random_batches(fast_path, seed):
             assert logprobs[row].item() == pytest.approx(math.log(found[row, token]), abs=2e-5)
 
 
-@pytest.mark.parametrize("spread", [0, 1], ids=["flat", "varied"])
-def test_fewer_than_one_draw_in_ten_thousand_differs(fast_path, spread):
+def differing_draws(backend, spread, steps):
+    """How many of 3 x `steps` draws are not the reference's. Each of those must be a near-tie."""
     params = [Params(seed=1), Params(seed=2, top_p=0.9), Params(seed=3, top_k=700, temperature=1.3)]
-    steps = fast_path.size(fast=3400, slow=100, interpreted=3)
     logits = scrambled(len(params), 2000) * spread
-    drawn = np.array(
-        decode(fast_path.sampler(params, 2000, strict=False), fast_path.tensor(logits), steps)
-    )
+    drawn = decode(backend.sampler(params, 2000, strict=False), backend.tensor(logits), steps)
     differing = 0
-    for row, each, tokens in zip(logits.numpy(), params, drawn.T, strict=True):
+    for row, each, tokens in zip(logits.numpy(), params, np.array(drawn).T, strict=True):
         for step in np.flatnonzero(tokens != Case(row, each).tokens(steps)):
             Case(row, each, step=int(step)).assert_token(tokens[step])
             differing += 1
-    assert differing < drawn.size / 10_000
+    return differing
+
+
+@pytest.mark.parametrize("spread", [0, 1], ids=["flat", "varied"])
+def test_fewer_than_one_draw_in_ten_thousand_differs(fast_path, spread):
+    """At a rate of 1 in 10,000, a run of 30,000 draws would show none only one time in 20."""
+    fast_path.skip_if_interpreted()
+    assert differing_draws(fast_path, spread, 10_000) == 0
+
+
+@pytest.mark.parametrize("spread", [0, 1], ids=["flat", "varied"])
+def test_the_first_nine_draws_are_the_references(fast_path, spread):
+    """All that the interpreter has time for. It says nothing of a rate."""
+    assert differing_draws(fast_path, spread, 3) == 0
 
 
 def test_the_judge_refuses_wrong_answers():

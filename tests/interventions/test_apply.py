@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from atom_fast import AtomTokenizer, Intervention, SamplingParams
-from tests.decoding.intervention_support import (
+from tests.interventions.support import (
     IDS,
     Letters,
     applied,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from atom_fast.interventions._anatomy import LAYOUTS
-from tests.decoding.intervention_support import (
+from tests.interventions.support import (
     CONFIGS,
     DENSE,
     IDS,

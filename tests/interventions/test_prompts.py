@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from atom_fast.interventions import forbids_cache
-from tests.decoding.intervention_support import (
+from tests.interventions.support import (
     IDS,
     applied,
     assert_acts_as,
