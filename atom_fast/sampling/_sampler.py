@@ -207,7 +207,7 @@ class Sampler(PickledByName, once_in="sampling"):
 
     @outside_graphs
     def rollback(self, counts: int | Sequence[int] | torch.Tensor) -> None:
-        """Forgets the last tokens: one count, or one per row. A count may not exceed a row's step."""
+        """Forgets the last tokens: one count, or one per row, up to the row's step."""
         self._state.rollback(arguments.counts("counts", counts, self._state.rows))
 
     @outside_graphs
