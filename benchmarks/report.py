@@ -1,4 +1,4 @@
-"""Prints the targets that benchmark results answer, and can rewrite the docs' tables and charts.
+"""Prints the targets that benchmark results answer, or rewrites the docs' figures and charts.
 
 python -m benchmarks.report [--write] RESULTS.json...
 """
@@ -8,23 +8,29 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.results import Case, Run, read_run
+from benchmarks import summary
+from benchmarks.results import Case, MissingCase, Run, read_run
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+README, PERFORMANCE = "README.md", "docs/performance.md"
+
+
+def print_targets(run: Run) -> None:
+    rows = [["Work", "Target", "Measured", ""]]
+    for case in run.cases:
+        for target, measured, met in filter(None, map(case.verdict, case.targets)):
+            rows.append(
+                [f"{case.table}: {case.name}", target, measured, "met" if met else "MISSED"]
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(f"\n{run.hardware}; {run.versions}")
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     heading, *body = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([heading, "|---" * len(rows[0]) + "|", *body])
-
-
-def target_rows(run: Run) -> list[list[str]]:
-    rows = [["Work", "Target", "Measured", ""]]
-    for case in run.cases:
-        for target, measured, met in filter(None, map(case.verdict, case.targets)):
-            name = case.name if "targets" in case.table else f"{case.table}: {case.name}"
-            rows.append([name, target, measured, "met" if met else "MISSED"])
-    return rows
 
 
 def case_rows(cases: Sequence[Case]) -> list[list[str]]:
@@ -37,40 +43,70 @@ def case_rows(cases: Sequence[Case]) -> list[list[str]]:
     return [["Case", "atom_fast", *headings], *body]
 
 
-def section(run: Run) -> str:
-    parts = [f"Measured on {run.hardware}, with {run.versions}.", markdown_table(target_rows(run))]
-    parts.append(f"![One sampling step, beside its peers]({run.kind}.svg)")
+def all_tables(run: Run) -> list[str]:
+    parts = [f"Measured on {run.hardware}, with {run.versions}."]
     for table in dict.fromkeys(case.table for case in run.cases):
         cases = [case for case in run.cases if case.table == table]
         parts += [f"### {table}", markdown_table(case_rows(cases))]
-    return "\n\n".join(parts)
+    return parts
 
 
-def with_section(page: str, run: Run) -> str:
-    between = rf"(?s)(<!-- {run.kind} results -->\n).*?(<!-- end of {run.kind} results -->)"
-    page, found = re.subn(between, lambda marks: f"{marks[1]}{section(run)}\n{marks[2]}", page)
+def blocks_of(run: Run) -> dict[str, dict[str, list[str]]]:
+    """The paragraphs of each generated block, by page and by the name in the block's comments."""
+
+    def table(highlights: list[summary.Highlight]) -> str:
+        return markdown_table(summary.highlight_rows(run, highlights))
+
+    if run.kind == "gpu":
+        headlines = [summary.gpu_headline(run)]
+        overview = [f"On an {run.hardware}, in a CUDA graph:", table(summary.GPU_SUMMARY)]
+    else:
+        where = f"On a CPU ({run.hardware}), with one thread"
+        headlines = [f"{where}:", table(summary.HEADLINES), summary.beside_atom(run)]
+        overview = [f"{where} unless stated:", table(summary.CPU_SUMMARY), summary.beside_atom(run)]
+    return {
+        README: {f"{run.kind} headlines": headlines},
+        PERFORMANCE: {f"{run.kind} summary": overview, f"{run.kind} results": all_tables(run)},
+    }
+
+
+def with_block(page: str, name: str, paragraphs: list[str]) -> str:
+    between = rf"(?s)(<!-- {name} -->\n).*?(<!-- end of {name} -->)"
+    body = "\n\n".join(paragraphs)
+    page, found = re.subn(between, lambda marks: f"{marks[1]}{body}\n{marks[2]}", page)
     if found != 1:
-        raise ValueError(f"the page needs one pair of '{run.kind} results' comments")
+        raise ValueError(f"the page needs one pair of '{name}' comments")
     return page
+
+
+def write_docs(run: Run) -> None:
+    """Makes everything before it writes anything, so that the docs never mix two runs."""
+    from benchmarks.chart import charts_of, save_chart  # Only this needs matplotlib.
+
+    pages = {}
+    for file, blocks in blocks_of(run).items():
+        pages[file] = (ROOT / file).read_text("utf-8")
+        for name, paragraphs in blocks.items():
+            pages[file] = with_block(pages[file], name, paragraphs)
+    for file, chart in charts_of(run).items():
+        save_chart(chart, ROOT / "docs" / file)
+    for file, page in pages.items():
+        (ROOT / file).write_text(page, "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--write", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument(
+        "--write", action="store_true", help=f"rewrite {README}, {PERFORMANCE} and the charts"
+    )
     options = parser.parse_args()
-    for run in map(read_run, options.results):
-        if options.write:
-            from benchmarks.chart import draw_chart
-
-            page = DOCS / "performance.md"
-            page.write_text(with_section(page.read_text("utf-8"), run), "utf-8")
-            draw_chart(run, DOCS / f"{run.kind}.svg")
-        rows = target_rows(run)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print(f"\n{run.hardware}; {run.versions}")
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+    report = write_docs if options.write else print_targets
+    try:
+        for run in map(read_run, options.results):
+            report(run)
+    except MissingCase as error:
+        parser.exit(1, f"{error}, so none of them were written: run all the benchmarks\n")
 
 
 if __name__ == "__main__":

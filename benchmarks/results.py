@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.harness import Target
@@ -51,12 +52,23 @@ class Case:
         )
 
 
+class MissingCase(LookupError):
+    """The results come from only part of the benchmarks."""
+
+
 @dataclass
 class Run:
     kind: str  # "cpu" or "gpu"
     hardware: str
     versions: str
     cases: list[Case]
+
+    def find(self, table: str, pattern: str) -> Case:
+        """The first case of `table` whose name matches the shell-style `pattern`."""
+        for case in self.cases:
+            if case.table == table and fnmatchcase(case.name, pattern):
+                return case
+        raise MissingCase(f"the {self.kind} results have no case '{table}: {pattern}'")
 
 
 def read_run(path: Path) -> Run:

@@ -235,7 +235,7 @@ def test_atomize_many(benchmark, count, size, threads):
 @pytest.mark.parametrize("size", [10 * MB, MB])
 @pytest.mark.parametrize(("name", "byte"), [("continuation bytes", b"\x80"), ("blanks", b" ")])
 def test_time_is_linear_on_runs(benchmark, name, byte, size):
-    """Linear time shows as the same time a byte at both sizes."""
+    """Linear time shows as the same time per byte at both sizes."""
     atomizer, data = Atomizer(), byte * size
     assert b"".join(packet.payload for packet in atomizer.encode_bytes(data)) == data
     measure(

@@ -78,12 +78,12 @@ class Case:
 
 
 CASES = [
-    Case("sampler targets", EVERYTHING, target=at_most(4, LIMIT)),
-    Case("sampler targets", TOP_K_AND_P, target=at_most(3, LIMIT)),
-    Case("sampler targets", NO_FILTER, target=at_most(12, LIMIT)),
-    Case("sampler targets", TOP_P, target=at_most(20, LIMIT)),
-    Case("sampler targets", NGRAM, vocab_size=266, target=at_least(20, TRANSFORMERS)),
-    Case("sampler targets", EVERYTHING, rows=256, threads=2, target=at_least(1.6, ONE_THREAD)),
+    Case("sampler by filter", EVERYTHING, target=at_most(4, LIMIT)),
+    Case("sampler by filter", TOP_K_AND_P, target=at_most(3, LIMIT)),
+    Case("sampler by filter", NO_FILTER, target=at_most(12, LIMIT)),
+    Case("sampler by filter", TOP_P, target=at_most(20, LIMIT)),
+    Case("sampler by filter", NGRAM, vocab_size=266, target=at_least(20, TRANSFORMERS)),
+    Case("sampler by filter", EVERYTHING, rows=256, threads=2, target=at_least(1.6, ONE_THREAD)),
     *(
         Case("sampler by logits", recipe, kind)
         for kind in ("flat", "peaked")
@@ -94,7 +94,7 @@ CASES = [
         for vocab_size in (266, 50_257, 131_072, 262_144)
         for rows in (1, 32, 256)
         for dtype in (torch.float32, torch.bfloat16)
-        if (vocab_size, rows, dtype) != (131_072, 1, torch.float32)  # among the targets
+        if (vocab_size, rows, dtype) != (131_072, 1, torch.float32)  # in the first table
     ),
 ]
 

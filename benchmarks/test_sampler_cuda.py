@@ -78,7 +78,7 @@ class Case:
 _ALL_PEERS = (TRANSFORMERS, COMPILED, FLASHINFER)
 CASES = [
     *(
-        Case("GPU targets", recipe, rows, target=within_microseconds(limit), peers=_ALL_PEERS)
+        Case("GPU by filter", recipe, rows, target=within_microseconds(limit), peers=_ALL_PEERS)
         for recipe, rows, limit in [
             (EVERYTHING, 1, 20),
             (EVERYTHING, 256, 80),

@@ -74,7 +74,7 @@ def test_documents_into_a_reused_buffer(benchmark, size):
 @pytest.mark.parametrize("size", [10 * MB, MB])
 @pytest.mark.parametrize(("name", "byte"), [("continuation bytes", b"\x80"), ("blanks", b" ")])
 def test_time_is_linear_on_runs(benchmark, name, byte, size):
-    """Linear time shows as the same time a byte at both sizes."""
+    """Linear time shows as the same time per byte at both sizes."""
     measure(
         benchmark,
         AtomTokenizer().encode_array,
