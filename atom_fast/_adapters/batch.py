@@ -4,17 +4,17 @@ from typing import Any
 
 import torch
 
-from atom_fast._adapters.models import CACHE_NAMES, context_length, forward_arguments
+from atom_fast._adapters.models import CACHE_NAMES, forward_arguments
 
 
 class Batch:
     """The rows, padded on the left so that they end together, and the model's cache."""
 
-    def __init__(self, model: Any, prompts: list[list[int]]) -> None:
+    def __init__(self, model: Any, prompts: list[list[int]], context: int | None) -> None:
         self._model, self._arguments = model, forward_arguments(model)
         self._cache_name = next((name for name in CACHE_NAMES if name in self._arguments), None)
         self._cache: Any = None
-        self._context = context_length(model)
+        self._context = context
         width = max(map(len, prompts))
         padded = [[0] * (width - len(ids)) + ids for ids in prompts]
         padding = torch.tensor([[width - len(ids)] for ids in prompts], device=model.device)

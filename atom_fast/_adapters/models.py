@@ -1,10 +1,10 @@
 """What the package needs to know of a Hugging Face model."""
 
 import contextlib
+import functools
 import inspect
-import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,14 +12,45 @@ import torch
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
+_SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
+
+
+def check_causal(model: Any) -> None:
+    if not hasattr(model, "prepare_inputs_for_generation") or model.config.is_encoder_decoder:
+        raise TypeError(f"expected a Hugging Face causal model, not {type(model).__name__}")
+
+
+def stated_length(model: Any) -> int | None:
+    """The length that the model's configuration names, which is most often its training length."""
+    lengths = (getattr(_text_config(model), name, None) for name in _CONTEXT_NAMES)
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
 def context_length(model: Any) -> int | None:
-    """The most tokens that the model can read at once, if it has a limit."""
+    """The most tokens that the model can read at once, if it has a hard limit.
+
+    One that looks positions up in a table has. One that computes them, or needs none, has not.
+    """
+    length = stated_length(model)
+    if length is None or not hasattr(model, "get_input_embeddings"):
+        return length
+    config = _text_config(model)
+    if not hasattr(config, "max_position_embeddings") and not hasattr(config, "rope_parameters"):
+        return length  # Such as MPT, which makes its table anew in each pass.
+    tokens = model.get_input_embeddings()
+    for module in model.modules():
+        tables = [each for each in module.buffers(recurse=False) if each.ndim > 1]
+        if isinstance(module, torch.nn.Embedding) and module is not tokens:
+            tables.append(module.weight)
+        # OPT and BART keep two spare rows.
+        if any(0 <= table.shape[-2] - length <= 2 for table in tables):
+            return length
+    return None
+
+
+def _text_config(model: Any) -> Any:
     config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    lengths = (getattr(config, name, None) for name in _CONTEXT_NAMES)
-    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def forward_arguments(model: Any) -> set[str]:
@@ -29,21 +60,38 @@ def forward_arguments(model: Any) -> set[str]:
     return set(inspect.signature(type(model).forward).parameters)
 
 
-def in_beam_search() -> bool:
-    """A processor's arguments cannot tell beams from samples of one prompt, but its caller can."""
-    return any(
-        frame.f_code.co_name == "_beam_search"
-        and frame.f_globals.get("__name__", "").partition(".")[0] == "transformers"
-        for frame, _ in traceback.walk_stack(None)
-    )
+class Measurements(NamedTuple):
+    token_tables: dict[str, torch.nn.Embedding]  # Those that look up the input ids, by name.
+    logit_scale: float  # What the head's output is multiplied by. 0 if the head never ran.
 
 
-def logit_scale(model: Any) -> float:
-    """What the model multiplies its head's output by."""
-    config = model.config.get_text_config()
-    if config.model_type.startswith("granite"):
-        return 1 / float(getattr(config, "logits_scaling", 1))
-    return float(getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", 1))
+def measured(model: Any, ids: list[int]) -> Measurements:
+    """Runs the model once on some valid ids, since no configuration tells these reliably."""
+    ids = [*ids, *reversed(ids)]  # Unlike any run of positions.
+    tables, head_ran = {}, []
+
+    def note(name: str, table: Any, args: Any) -> None:
+        if args and isinstance(args[0], torch.Tensor) and args[0].flatten().tolist() == ids:
+            tables[name] = table
+
+    def known_output(head: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+        head_ran.append(True)
+        planted = torch.zeros_like(output, dtype=torch.float32)
+        planted[..., ids[0]] = _SMALL_LOGIT
+        return planted
+
+    with contextlib.ExitStack() as undo, evaluating(model):
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Embedding):
+                undo.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
+        undo.enter_context(model.get_output_embeddings().register_forward_hook(known_output))
+        given = torch.tensor([ids], device=model.device)
+        offered = {"attention_mask": torch.ones_like(given), "use_cache": False}
+        options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+        # Past the model's own hooks, where an intervention's masks and biases would be.
+        logits = model.forward(given, **options)[0][0, -1]
+    rise = float(logits[ids[0]] - logits[ids[0] - 1 if ids[0] else 1])
+    return Measurements(tables, rise / _SMALL_LOGIT if head_ran else 0.0)
 
 
 @contextlib.contextmanager

@@ -154,9 +154,14 @@ def _byte_level(piece: str) -> bytes:
         return piece.encode()
 
 
+def fallback_byte(piece: str | None) -> bytes:
+    """The byte that a piece such as <0x0A> stands for. Empty for any other piece."""
+    is_byte = piece is not None and len(piece) == 6 and _BYTE_TOKEN.fullmatch(piece)
+    return bytes.fromhex(piece[3:5]) if piece and is_byte else b""
+
+
 def _byte_fallback(piece: str) -> bytes:
-    is_byte = len(piece) == 6 and _BYTE_TOKEN.fullmatch(piece)
-    return bytes.fromhex(piece[3:5]) if is_byte else piece.encode()
+    return fallback_byte(piece) or piece.encode()
 
 
 def _check(tokenizer: Any, later: _Texts, first: _Texts, tokens: list[int]) -> None:

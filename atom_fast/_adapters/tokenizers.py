@@ -1,5 +1,6 @@
 """One interface to the id stream's tokenizer and to Hugging Face's."""
 
+import itertools
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,7 +36,7 @@ class Tokenizer(Protocol):
         """With no BOS or EOS. A special token's name in the text is text like any other."""
 
     def decode(self, ids: list[int]) -> str:
-        """Special tokens add no text, and nothing is tidied."""
+        """Special tokens add no text, nothing is tidied, and only bad bytes become U+FFFD."""
 
     def start_token(self, model: Any) -> int:
         """What a document's first token follows."""
@@ -99,12 +100,36 @@ class _HuggingFace:
         return list(self._tokenizer.encode(prompt, verbose=False))
 
     def text_ids(self, text: str) -> NDArray[np.int32]:
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return np.array(self._tokenizer.encode(text, **options), np.int32)
+        options = {"add_special_tokens": False, "verbose": False}
+        try:
+            ids = self._tokenizer.encode(text, split_special_tokens=True, **options)
+        except ValueError as error:
+            # mistral-common refuses the option, as it never reads a special token from text.
+            if "split_special_tokens" not in str(error):
+                raise
+            ids = self._tokenizer.encode(text, **options)
+        return np.array(ids, np.int32)
 
     def decode(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(ids, **options))
+        text = str(self._tokenizer.decode(ids, **options))
+        if "\ufffd" in text and (mended := self._with_valid_bytes(ids)) != ids:
+            return str(self._tokenizer.decode(mended, **options))
+        return text
+
+    def _with_valid_bytes(self, ids: list[int]) -> list[int]:
+        """With byte fallback, one bad byte would turn its whole run of bytes into U+FFFD."""
+        pieces = self._tokenizer.convert_ids_to_tokens(ids)
+        mended: list[int] = []
+        for is_byte, group in itertools.groupby(
+            zip(ids, map(decoders.fallback_byte, pieces), strict=True), lambda pair: bool(pair[1])
+        ):
+            tokens, raw = zip(*group, strict=True)
+            if is_byte:
+                valid = b"".join(raw).decode(errors="replace").encode()
+                tokens = self._tokenizer.convert_tokens_to_ids([f"<0x{x:02X}>" for x in valid])
+            mended += tokens
+        return mended
 
     def start_token(self, model: Any) -> int:
         """BOS. A model that has none saw documents begin after an EOS."""

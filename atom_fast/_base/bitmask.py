@@ -31,3 +31,11 @@ def set_bits(words: Words, tokens: Iterable[int]) -> None:
     unsigned = words.view(np.uint32)
     for token in tokens:
         unsigned[token // WORD] |= 1 << token % WORD
+
+
+def clear_bits(words: Words, tokens: Iterable[int]) -> None:
+    """Tokens outside the words have no bit to clear."""
+    unsigned = words.view(np.uint32)
+    for token in tokens:
+        if 0 <= token < WORD * len(words):
+            unsigned[token // WORD] &= 0xFFFFFFFF ^ 1 << token % WORD

@@ -26,7 +26,9 @@ class GrammarError(PickledByName, ValueError, once_in="grammar"):
     """A grammar or tokenizer that cannot be used, or a token that a grammar refuses.
 
     `line` and `column` count from 1, and are None if the cause is not in the grammar's text.
+    If a row of `generate` failed, `completions` holds what every row made.
     """
 
     line: int | None = None
     column: int | None = None
+    completions: list[Any] | None = None

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from atom_fast._adapters.models import in_beam_search
+from atom_fast._adapters.generation import in_beam_search, running_rows
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
+from atom_fast._base.warnings import warn
 from atom_fast._contract.params import checked_params
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 
@@ -121,8 +122,7 @@ class _Run:
         if not undone:
             is_kept = (ids[:, -1] == self._ids[:, -1]).tolist()
             if causes := {row: cause for row, cause in self._failures.items() if is_kept[row]}:
-                message = "; ".join(f"row {row}: {cause}" for row, cause in causes.items())
-                raise SamplingError(f"at the previous step, {message}", causes)
+                raise SamplingError(f"at the previous step, {_listed(causes)}", causes)
             if all(is_kept):
                 return
         self._sampler.rollback(undone + 1)
@@ -130,13 +130,12 @@ class _Run:
         self._sampler.accept(ids[:, -1].clamp(0, self._width - 1))
 
     def draw(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """A failed row may have finished, which shows only when the loop pads it or does not."""
         try:
             tokens, self._failures = self._sampler.step(scores), {}
         except SamplingError as error:
-            if error.tokens is None or self._is_fatal(ids, len(error.causes)):
+            if error.tokens is None:
                 raise
-            tokens, self._failures = error.tokens, error.causes
+            tokens, self._failures = error.tokens, self._in_doubt(error, ids)
             for row in error.causes:
                 tokens[row] = _stand_in(scores[row], int(ids[row, -1]))
             failed = torch.tensor(list(error.causes), device=tokens.device)
@@ -144,11 +143,29 @@ class _Run:
         self._ids = torch.cat([ids, tokens[:, None]], dim=1)
         return tokens
 
-    def _is_fatal(self, ids: torch.Tensor, failures: int) -> bool:
-        """Whether some failed row is surely running. A loop may look one step past its end."""
-        if ids.shape[1] == self._prompt_length:
-            return True
-        return failures == len(ids) and self._stop_tokens.isdisjoint(ids[:, -1].tolist())
+    def _in_doubt(self, error: SamplingError, ids: torch.Tensor) -> dict[int, str]:
+        """The failed rows that may be running. Raises if one surely is.
+
+        A finished row may fail without harm, and a loop may look one step past its end.
+        """
+        if (running := running_rows(len(ids))) is not None:
+            if causes := {row: cause for row, cause in error.causes.items() if running[row]}:
+                raise SamplingError(_listed(causes), causes, error.tokens) from None
+            return {}
+        has_stopped = not self._stop_tokens.isdisjoint(ids[:, -1].tolist())
+        is_first = ids.shape[1] == self._prompt_length
+        if is_first or (len(error.causes) == len(ids) and not has_stopped):
+            raise error
+        # The next call shows whether the loop pads the row, but there may be no next call.
+        warn(
+            f"{error}. Unless the row has finished, its token at position {ids.shape[1]:,} "
+            "is a stand-in and not a draw"
+        )
+        return error.causes
+
+
+def _listed(causes: dict[int, str]) -> str:
+    return "; ".join(f"row {row}: {cause}" for row, cause in causes.items())
 
 
 def _stand_in(scores: torch.Tensor, last: int) -> int:

@@ -1,26 +1,32 @@
 """Prompts as the ids that the model reads."""
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from atom_fast._adapters.models import context_length
 from atom_fast._adapters.tokenizers import adapted
+from atom_fast._base.warnings import warn
 
-Prompts = str | Sequence[str | Sequence[int] | torch.Tensor]
+Prompts = str | Sequence[str | Sequence[int] | torch.Tensor] | Mapping[str, Any]
+
+# What a tokenizer may return beside the ids, and no model reads.
+_NOTES = {"length", "offset_mapping", "special_tokens_mask"}
 
 
-def encode_prompts(model: Any, tokenizer: Any, prompts: Prompts) -> list[list[int]]:
-    if not hasattr(model, "prepare_inputs_for_generation") or model.config.is_encoder_decoder:
-        raise TypeError(f"expected a Hugging Face causal model, not {type(model).__name__}")
+def encode_prompts(
+    model: Any, tokenizer: Any, prompts: Prompts, context: int | None
+) -> list[list[int]]:
     if isinstance(prompts, Mapping):
-        raise TypeError("prompts must be texts or lists of ids, not a mapping: give its input_ids")
-    rows = [
-        _ids_of(each, tokenizer) for each in ([prompts] if isinstance(prompts, str) else prompts)
-    ]
-    context, known = context_length(model), len(model.get_input_embeddings().weight)
+        rows = _unpadded(prompts)
+    else:
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        rows = [_ids_of(each, tokenizer) for each in listed]
+        if not any(isinstance(each, str) for each in listed):
+            _warn_of_padding(rows, getattr(tokenizer, "pad_token_id", None))
+    known = len(model.get_input_embeddings().weight)
     for row, ids in enumerate(rows):
         if not ids:
             if (start := model.generation_config.bos_token_id) is None:
@@ -44,6 +50,53 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
     if isinstance(prompt, bytes | bytearray):
         raise TypeError("each prompt must be a str or a list of ids, not bytes")
     try:
-        return list(map(operator.index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
+        return _integers(prompt)
     except TypeError:
         raise TypeError(f"each prompt must be a str or a list of ids, not {prompt!r:.60}") from None
+
+
+def _integers(row: Any) -> list[int]:
+    return list(map(operator.index, row.tolist() if hasattr(row, "tolist") else row))
+
+
+def _unpadded(encoding: Mapping[str, Any]) -> list[list[int]]:
+    """The rows of what a tokenizer returns, less what its mask hides."""
+    if "input_ids" not in encoding:
+        raise TypeError("a mapping of prompts must hold input_ids, as a tokenizer returns it")
+    for name in encoding.keys() - _NOTES - {"input_ids", "attention_mask"}:
+        if not name.endswith("token_type_ids") or any(map(any, _table(encoding, name))):
+            raise ValueError(f"prompts holds {name!r}, but only ids and their mask reach the model")
+    rows = _table(encoding, "input_ids")
+    if encoding.get("attention_mask") is None:
+        return rows
+    masks = _table(encoding, "attention_mask")
+    if list(map(len, masks)) != list(map(len, rows)):
+        raise ValueError("attention_mask must have the shape of input_ids")
+    if not set(itertools.chain(*masks)) <= {0, 1}:
+        raise ValueError("attention_mask must hold only 0 and 1")
+    return list(map(list, map(itertools.compress, rows, masks)))
+
+
+def _table(encoding: Mapping[str, Any], name: str) -> list[list[int]]:
+    """For a single text, a tokenizer returns one row with no list around it."""
+    values = encoding[name]
+    try:
+        rows = values.tolist() if hasattr(values, "tolist") else list(values)
+        is_one_row = not rows or isinstance(rows[0], int)
+        return list(map(_integers, [rows] if is_one_row else rows))
+    except TypeError:
+        raise TypeError(f"{name} must be integers [rows, length], not {values!r:.60}") from None
+
+
+def _warn_of_padding(rows: list[list[int]], pad: int | None) -> None:
+    """Padding is often an EOS too, so only rows of one length with unequal runs of it count."""
+    if pad is None or len(set(map(len, rows))) != 1:
+        return
+    for side in (iter, reversed):
+        runs = {len(list(itertools.takewhile(lambda x: x == pad, side(ids)))) for ids in rows}
+        if len(runs) > 1:
+            warn(
+                "the prompts look padded, and their padding is read as text: "
+                "pass all that the tokenizer returned, with its attention_mask"
+            )
+            return

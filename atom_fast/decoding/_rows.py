@@ -6,17 +6,22 @@ from typing import Any, Literal
 
 import torch
 
+from atom_fast._adapters.generation import rules_of
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import one_per_row
+from atom_fast._base.bitmask import clear_bits
 from atom_fast._base.errors import GrammarError
 from atom_fast._base.pickles import PickledByName
+from atom_fast._base.warnings import warn
 from atom_fast._contract.params import checked_params
 from atom_fast.decoding._text import TextStream
 from atom_fast.grammar import Grammar, Matcher, Vocabulary, vocabulary_of
-from atom_fast.sampling import SamplingParams
+from atom_fast.sampling import SamplingError, SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 Grammars = Grammar | str | Sequence[Grammar | str | None] | None
+
+_ROWS_NAMED = 20
 
 
 def model_vocabulary(model: Any, tokenizer: Any) -> Vocabulary:
@@ -49,10 +54,24 @@ def grammars_of_rows(
     return [compiled[each] if isinstance(each, str) else each for each in given]
 
 
-def with_stops(params: SamplingParams, ends: set[int], width: int) -> SamplingParams:
-    """So that `min_tokens` holds back EOS too."""
-    stops = sorted({*params.stop_tokens, *(token for token in ends if 0 <= token < width)})
-    return dataclasses.replace(params, stop_tokens=tuple(stops))
+def warn_of_unfollowed_rules(model: Any, params: list[SamplingParams], count_prompt: bool) -> None:
+    """A rule that every row's own parameters repeat is followed."""
+    rules = rules_of(model)
+
+    def repeats(each: SamplingParams, name: str) -> bool:
+        own: dict[str, float] = {"min_new_tokens": each.min_tokens}
+        if count_prompt:
+            own |= {
+                "repetition_penalty": each.repetition_penalty,
+                "no_repeat_ngram_size": each.no_repeat_ngram,
+            }
+        return bool(own.get(name) == rules[name])
+
+    if names := [name for name in rules if not all(repeats(each, name) for each in params)]:
+        warn(
+            f"generate does not follow these fields of the model's generation_config: "
+            f"{', '.join(sorted(names))}. Its output can differ from model.generate's"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,31 +86,83 @@ class Delta(PickledByName, once_in="decoding"):
 
 @dataclasses.dataclass(eq=False)
 class Output:
-    """One row's output as it grows."""
+    """One row's output as it grows.
+
+    Under a grammar a stop token ends the row only after a whole sentence. Elsewhere it is text.
+    """
 
     number: int
     stops: set[int]
+    min_tokens: int
     room: int
     matcher: Matcher | None
     text: TextStream
+    count: int = 0
+    error: SamplingError | GrammarError | None = None
+
+    @property
+    def can_stop(self) -> bool:
+        return self.matcher is None or self.matcher.can_stop
+
+    @property
+    def is_held_back(self) -> bool:
+        return self.count < self.min_tokens and self.can_stop
 
     def fill_mask(self, out: torch.Tensor) -> None:
+        """With `min_tokens` too, since only the matcher knows where a stop token would stop."""
         if self.matcher is not None:
             try:
                 self.matcher.bitmask(out)
             except GrammarError as error:
-                raise GrammarError(f"row {self.number}: {error}") from None
+                self.error = GrammarError(f"row {self.number}: {error}")
+        elif self.min_tokens:
+            out.fill_(-1)
+        if self.is_held_back:
+            clear_bits(out.numpy(), self.stops)
 
-    def take(self, token: int) -> Delta:
+    def take(self, token: int) -> Delta | None:
+        """None if the row fails."""
+        is_stop = token in self.stops and self.can_stop
         if self.matcher is not None:
             try:
                 self.matcher.accept(token)
             except GrammarError as error:
-                raise GrammarError(f"row {self.number}: the forced {error}") from None
-        self.room -= 1
-        if token in self.stops:
+                self.error = GrammarError(f"row {self.number}: the forced {error}")
+                return None
+        self.count += 1
+        if is_stop:
             return Delta(self.number, token, self.text.rest(), "stop")
         text = self.text.add(token)
-        if self.room:
+        if self.count < self.room:
             return Delta(self.number, token, text, None)
         return Delta(self.number, token, text + self.text.rest(), "length")
+
+    def fail(self, error: SamplingError, mask: torch.Tensor | None) -> None:
+        """Adds to the sampler's cause what only the loop knows."""
+        cause = error.causes[self.number]
+        if cause.startswith("no allowed token"):
+            held = f"min_tokens={self.min_tokens:,} forbids stopping after {self.count:,}"
+            if mask is not None and not mask[self.number].any():
+                cause = f"no allowed token: the grammar's sentence cannot go on, and {held}"
+            else:
+                cause += ", under the row's grammar" * (self.matcher is not None)
+                cause += f", and {held}" * self.is_held_back
+        self.error = SamplingError(
+            f"row {self.number}: {cause}", {self.number: cause}, error.tokens
+        )
+
+
+def joined_error(rows: list[Output]) -> SamplingError | GrammarError | None:
+    """One error for all failed rows, of the first one's kind."""
+    errors = [row.error for row in rows if row.error is not None]
+    if not errors:
+        return None
+    first, more = errors[0], len(errors) - _ROWS_NAMED
+    first.args = (
+        "; ".join([*map(str, errors[:_ROWS_NAMED]), *[f"and {more} more rows"] * (more > 0)]),
+    )
+    if isinstance(first, SamplingError):
+        first.causes = {
+            row.number: str(row.error).partition(": ")[2] for row in rows if row.error is not None
+        }
+    return first

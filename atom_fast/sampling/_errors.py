@@ -1,6 +1,7 @@
 """What a failed row raises."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -23,7 +24,10 @@ class SamplingError(PickledByName, ValueError, once_in="sampling"):
     Attributes:
         causes: state row -> what went wrong there.
         tokens: from a strict step, every row's token, with `fill_token` for those that failed.
+        completions: from `generate`, what every row made. Otherwise None.
     """
+
+    completions: list[Any] | None = None
 
     def __init__(
         self,

@@ -38,6 +38,16 @@ class MergingTokenizer(PickledByName):
         pieces = (self._pieces.get(token, [token]) for token in map(operator.index, ids))
         return str(self._tokenizer.decode([piece for each in pieces for piece in each], **options))
 
+    def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
+        """A new token's piece is its word."""
+        words, old = list(self.new_ids), self._tokenizer.convert_ids_to_tokens
+        first = self._size - len(words)
+        return [words[token - first] if token in self._pieces else old(token) for token in ids]
+
+    def convert_tokens_to_ids(self, pieces: Iterable[str]) -> list[int]:
+        old = self._tokenizer.convert_tokens_to_ids
+        return [self.new_ids[piece] if piece in self.new_ids else old(piece) for piece in pieces]
+
     def __len__(self) -> int:
         return self._size
 

@@ -1,13 +1,14 @@
 """Adds words to a model's vocabulary, in memory and for a while."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from atom_fast._adapters.models import logit_scale
+from atom_fast._adapters.models import measured
 from atom_fast._adapters.tokenizers import adapted, check_tokenizer, is_id_stream
 from atom_fast.scoring._merging_tokenizer import MergingTokenizer
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
@@ -46,6 +47,18 @@ def new_tokens(
     if (highest := max(map(max, phrases))) >= old_size:
         raise ValueError(f"the tokenizer gives the id {highest}, outside the model's {old_size:,}")
 
+    measurements = measured(model, phrases[0])
+    tables = list(dict.fromkeys([embedding, *measurements.token_tables.values()]))
+    for name, table in measurements.token_tables.items():
+        if len(table.weight) != old_size or not _is_plain(table):
+            raise TypeError(
+                f"new_tokens cannot extend {name}, a second table of tokens: "
+                f"it needs {old_size:,} rows, neither quantised nor offloaded"
+            )
+    scale = measurements.logit_scale
+    if prior is not None and not 0 < scale < math.inf:
+        raise TypeError("a prior needs a model whose logits rise with the output of its head")
+
     biases = np.zeros(len(phrases))
     if head.bias is not None and prior not in (None, "count"):
         biases += np.quantile(head.bias.detach().cpu().double().numpy(), float(prior))
@@ -54,7 +67,7 @@ def new_tokens(
         biases += new if prior == "count" else np.quantile(old, float(prior))
         if head.bias is None:  # Then rows hold the priors, and a new row comes with its pieces'.
             biases -= [old[each[:1] if init == "first" else each].mean() for each in phrases]
-            biases /= logit_scale(model)
+        biases /= scale
 
     with contextlib.ExitStack() as undo:
 
@@ -63,15 +76,17 @@ def new_tokens(
             setattr(owner, name, value)
 
         size = old_size + len(phrases)
-        table = _with_rows(embedding.weight, phrases, init)
-        is_tied = head.weight is embedding.weight
-        replace(head, "weight", table if is_tied else _with_rows(head.weight, phrases, init))
-        replace(embedding, "weight", table)
+        longer: dict[torch.Tensor, torch.nn.Parameter] = {}  # Tied weights stay tied.
+        for module, weight in [(head, head.weight), *((each, each.weight) for each in tables)]:
+            if weight not in longer:
+                longer[weight] = _with_rows(weight, phrases, init)
+            replace(module, "weight", longer[weight])
         if head.bias is not None or prior is not None:
             old_biases = head.weight.new_zeros(old_size) if head.bias is None else head.bias
             replace(head, "bias", _extended(old_biases, torch.from_numpy(biases)))
         replace(head, "out_features", size)
-        replace(embedding, "num_embeddings", size)
+        for table in tables:
+            replace(table, "num_embeddings", size)
         for owner in (model.config.get_text_config(), *model.modules()):
             if getattr(owner, "vocab_size", None) == old_size:
                 replace(owner, "vocab_size", size)
@@ -129,8 +144,8 @@ def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Li
     if not (
         isinstance(embedding, torch.nn.Embedding)
         and isinstance(head, torch.nn.Linear)
-        and all(each.weight.is_floating_point() for each in (embedding, head))
-        and not (embedding.weight.is_meta or head.weight.is_meta)
+        and _is_plain(embedding)
+        and _is_plain(head)
         and len(embedding.weight) == len(head.weight)
     ):
         raise TypeError(
@@ -138,6 +153,10 @@ def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Li
             "neither quantised nor offloaded"
         )
     return embedding, head
+
+
+def _is_plain(table: torch.nn.Embedding | torch.nn.Linear) -> bool:
+    return table.weight.is_floating_point() and not table.weight.is_meta
 
 
 def _with_rows(table: torch.Tensor, phrases: list[list[int]], init: str) -> torch.nn.Parameter:

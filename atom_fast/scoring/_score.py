@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from atom_fast._adapters.models import context_length, evaluating, forward_arguments
+from atom_fast._adapters.models import context_length, evaluating, forward_arguments, stated_length
 from atom_fast._adapters.tokenizers import adapted, check_tokenizer
-from atom_fast._base.arguments import integer
+from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.progress import progress_bar
 from atom_fast.scoring._nats import token_nats
@@ -56,6 +56,7 @@ def score(
     overlap: int = 0,
     batch_size: int | None = None,
     progress: bool | None = None,
+    bos_each_window: bool = False,
 ) -> Score:
     """Scores every token of each text once: the first after a BOS, and no closing EOS.
 
@@ -63,19 +64,20 @@ def score(
         model: a Hugging Face causal model, or a causal callable from int64 ids `[rows, length]`
             to logits `[rows, length, vocabulary]`.
         tokenizer: a Hugging Face tokenizer or an `AtomTokenizer`.
-        window: the most ids that the model reads at once. By default its context, up to 2,048.
+        window: the most ids that the model reads at once. By default its length, up to 2,048.
         overlap: how many ids of the window before each later one reads again.
         batch_size: windows in a batch. By default, as many as hold 2,048 ids.
         progress: whether to show a bar. None shows it on a terminal.
+        bos_each_window: whether later windows start with a BOS too, as Gemma needs.
     """
     if not callable(model) or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise TypeError(f"expected a causal model or a callable, not {type(model).__name__}")
     check_tokenizer(tokenizer)
-    context = context_length(model)
+    has_bos = optional_flag("bos_each_window", bos_each_window, False)
     if window is None:
-        window = min(context or _USUAL_WINDOW, _USUAL_WINDOW)
-    window = integer("window", window, 1, context or 2**31)
-    overlap = integer("overlap", overlap, 0, window - 1)
+        window = min(stated_length(model) or _USUAL_WINDOW, _USUAL_WINDOW)
+    window = integer("window", window, 1 + has_bos, context_length(model) or 2**31)
+    overlap = integer("overlap", overlap, 0, window - 1 - has_bos)
     if batch_size is not None:
         batch_size = integer("batch_size", batch_size, 1)
 
@@ -85,7 +87,7 @@ def score(
     for text in checked_texts(texts, "texts"):
         ids = tokenizer.text_ids(text)
         chars, size, tokens = chars + len(text), size + len(text.encode()), tokens + len(ids)
-        windows += _windows(np.insert(ids, 0, start), window, overlap)
+        windows += _windows(np.insert(ids, 0, start), window, overlap, has_bos)
     _check_ids(model, windows)
 
     nats = 0.0
@@ -99,12 +101,15 @@ def score(
     return Score(nats, chars, size, tokens)
 
 
-def _windows(ids: Ids, window: int, overlap: int) -> Iterator[_Window]:
+def _windows(ids: Ids, window: int, overlap: int, has_bos: bool) -> Iterator[_Window]:
+    """`ids` starts with the BOS. A repeat of it takes one of a window's places."""
     done = 0
     while done < len(ids) - 1:
         first = max(0, done - overlap)
-        yield _Window(ids[first : first + window + 1], done - first)
-        done = first + window
+        lead = ids[:1] if has_bos and first else ids[:0]
+        end = first + window - len(lead)
+        yield _Window(np.concatenate([lead, ids[first : end + 1]]), len(lead) + done - first)
+        done = end
 
 
 def _check_ids(model: Any, windows: list[_Window]) -> None:

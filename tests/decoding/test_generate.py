@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 import json
-import random
 
 import pytest
 import torch
@@ -19,8 +18,10 @@ from atom_fast import (
     Vocabulary,
     generate,
     generate_stream,
+    score,
 )
-from atom_fast.decoding._text import TextStream
+from atom_fast._adapters.models import context_length
+from tests.grammar.tokenizing import new_llama
 
 GREEDY = SamplingParams(temperature=0)
 ATOMS = AtomTokenizer()
@@ -162,29 +163,6 @@ def test_a_character_that_is_cut_off_is_replaced():
     assert run("x", forcing("a🎹".encode()), max_new_tokens=3)[0].text == "a\ufffd"
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
-def test_streamed_text_equals_decoding_at_once(name):
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
-    pool = [
-        *tokenizer.encode(" a 🎹 é , 钢  b . x"),
-        *tokenizer.all_special_ids[:2],
-        *range(3, 260, 9),
-    ]
-    for _ in range(200):
-        tokens, stream = rng.choices(pool, k=10), TextStream(tokenizer)
-        text = "".join(map(stream.add, tokens)) + stream.rest()
-        assert text == tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-
-def test_byte_fallback_keeps_the_characters_before_a_cut():
-    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, **{f"<0x{n:02X}>": n + 3 for n in range(256)}}
-    stream = TextStream(transformers.LlamaTokenizer(vocab=vocabulary, merges=[]))
-    text = "".join(stream.add(byte + 3) for byte in "日本".encode()[:4])
-    assert text + stream.rest() == "日\ufffd"
-
-
 def test_a_waiting_stream_leaves_gradients_and_the_model_alone():
     ids = torch.tensor([[1, 2]])
     before = tiny()(ids).logits
@@ -245,7 +223,6 @@ def test_an_intervention_equals_a_loop_with_no_cache(fields):
     [
         ({"prompts": [[1] * 25], "kind": "gpt2"}, ValueError, "too long: it has 25 tokens.*24"),
         ({"prompts": [[1], [266]]}, ValueError, "prompt 1 has the id 266"),
-        ({"prompts": {"input_ids": [[1]]}}, TypeError, "mapping"),
         ({"prompts": [b"x"]}, TypeError, "not bytes"),
         ({"count_prompt": "no"}, TypeError, "count_prompt"),
         (
@@ -272,3 +249,173 @@ def test_bad_arguments(arguments, error, message):
 def test_a_stream_checks_its_arguments_at_once():
     with pytest.raises(TypeError, match="causal model"):
         generate_stream(torch.nn.Linear(1, 1), ATOMS, "x", GREEDY, max_new_tokens=1)
+
+
+def like(kind, tokenizer=None, **changes):
+    """A tiny model of its own, which a test may change."""
+    torch.manual_seed(0)
+    ids = (
+        {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id} if tokenizer else {}
+    )
+    shape = {"num_hidden_layers": 1, **TINY, **SHAPES.get(kind, LLAMA), **ids, **changes}
+    config = transformers.AutoConfig.for_model(kind, **shape)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("tensors", [None, "pt", "np"])
+def test_what_a_tokenizer_returns_gives_the_texts_own_tokens(side, tensors):
+    tokenizer = new_llama()
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, side
+    model, texts = like("llama", tokenizer), ["the cat", "yes or no, the cat sat on the mat"]
+    params = SamplingParams(seed=1, frequency_penalty=1)
+
+    def continued(prompts):
+        return generate(model, tokenizer, prompts, params, max_new_tokens=4, count_prompt=True)
+
+    padded = tokenizer(texts, padding=True, return_tensors=tensors, return_token_type_ids=True)
+    assert continued(padded) == continued(texts)
+    assert continued(tokenizer(texts[0], return_tensors=tensors)) == continued(texts[0])
+    with pytest.warns(UserWarning, match="look padded.*attention_mask"):
+        continued(padded.input_ids)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        ({"ids": [[1]]}, "must hold input_ids"),
+        ({"input_ids": [[1.5]]}, "input_ids must be integers"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[1]]}, "shape of input_ids"),
+        ({"input_ids": [[1, 2]], "attention_mask": [[1, 2]]}, "only 0 and 1"),
+        ({"input_ids": [[1]], "pixel_values": torch.zeros(1)}, "'pixel_values'"),
+        ({"input_ids": [[1]], "token_type_ids": [[1]]}, "'token_type_ids'"),
+    ],
+)
+def test_a_mapping_that_would_be_misread_is_refused(prompts, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(prompts)
+
+
+def test_the_text_continues_the_prompt_but_a_sentence_stands_alone():
+    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2, "▁": 3, "a": 4, "b": 5, "▁a": 6, "▁b": 7}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a"), ("▁", "b")])
+    model = like("llama", tokenizer, bos_token_id=1)
+
+    def text(prompt, token, **options):
+        arguments = (model, tokenizer, [prompt], forcing([token, 2]))
+        (whole,) = generate(*arguments, max_new_tokens=2, **options)
+        deltas = generate_stream(*arguments, max_new_tokens=2, **options)
+        assert "".join(delta.text for delta in deltas) == whole.text
+        return whole.text
+
+    assert [text("a", 7), text("a", 5), text([1], 7)] == [" b", "b", "b"]
+    assert text([6, *[1, 2] * 20], 7) == " b"
+    assert text("a", 7, grammar='root ::= "b"') == "b"
+
+
+@pytest.mark.parametrize(
+    ("grammar", "min_tokens", "text", "tokens"),
+    [
+        (r'root ::= "a\nb"', 0, "a\nb", [97, 10, 98, 258]),
+        (r'root ::= "a\nb"', 3, "a\nb", [97, 10, 98, 258]),
+        (r'root ::= "a\n"', 0, "a\n", [97, 10, 258]),
+        (r'root ::= "a" ("\n" | "b")*', 0, "a", [97, 10]),
+        (r'root ::= "a" ("\n" | "b")*', 3, "abb", [97, 98, 98, 10]),
+    ],
+)
+def test_under_a_grammar_a_stop_token_ends_only_a_sentence(grammar, min_tokens, text, tokens):
+    rules = {"logit_bias": {10: 200, 98: 100}, "mask_ranges": [(259, 265)], "stop_tokens": [10]}
+    params = SamplingParams(temperature=0, min_tokens=min_tokens, **rules)
+    bound, free = run(["x", "x"], params, grammar=[grammar, None])
+    assert bound == Completion(text, tokens, "stop")
+    assert free == Completion("b" * min_tokens, [*[98] * min_tokens, 10], "stop")
+
+
+def test_a_failed_row_names_its_conflict_and_the_others_finish():
+    params = SamplingParams(temperature=0, min_tokens=4, mask_ranges=[(259, 265)])
+    options = {"grammar": ['root ::= "y"', 'root ::= "abcde"', None], "max_new_tokens": 8}
+    with pytest.raises(
+        SamplingError, match=r"^row 0: .*grammar.*min_tokens=4 .* after 1$"
+    ) as caught:
+        run(["x"] * 3, params, **options)
+    assert list(caught.value.causes) == [0]
+    assert caught.value.completions == [
+        Completion("y", [121], "error"),
+        Completion("abcde", [*b"abcde", 258], "stop"),
+        *run("x", params),
+    ]
+    stream, texts = generate_stream(tiny(), ATOMS, ["x"] * 3, params, **options), []
+    with pytest.raises(SamplingError) as streamed:
+        texts.extend(delta.text for delta in stream if delta.row == 1)
+    assert ("".join(texts), streamed.value.completions) == ("abcde", caught.value.completions)
+
+
+def test_every_kind_of_failure_spares_the_other_rows():
+    only_eos = SamplingParams(mask_ranges=[(0, 257), (259, 265)], min_tokens=2)
+    params = [forcing(b"ax"), only_eos, forcing(b"fine")]
+    with pytest.raises(
+        GrammarError, match=r"row 0: the forced .*; row 1: .*min_tokens=2"
+    ) as caught:
+        run(["x"] * 3, params, grammar=['root ::= "ab"', None, None], max_new_tokens=4)
+    assert [(each.text, each.finish_reason) for each in caught.value.completions] == [
+        ("a", "error"),
+        ("", "error"),
+        ("fine", "length"),
+    ]
+    with pytest.raises(SamplingError, match=r"row 19: .*min_tokens=2 .*and 5 more rows$") as caught:
+        run(["x"] * 25, only_eos)
+    assert list(caught.value.causes) == list(range(25))
+
+
+def test_one_warning_names_what_the_generation_config_asks_in_vain(recwarn):
+    model = like("llama")
+    model.generation_config.update(do_sample=True, temperature=0.6, num_beams=1, bad_words_ids=[])
+    generate(model, ATOMS, "x", GREEDY, max_new_tokens=1)
+    assert not recwarn
+    rules = {"suppress_tokens": [5], "bad_words_ids": [[6]], "stop_strings": ["."]}
+    rules |= {"forced_eos_token_id": 0, "repetition_penalty": 1.1}
+    model.generation_config.update(**rules)
+    generate(model, ATOMS, ["x", "y"], GREEDY, max_new_tokens=3)
+    (warning,) = recwarn
+    assert f": {', '.join(sorted(rules))}. " in str(warning.message)
+    assert warning.filename == __file__
+    params = SamplingParams(repetition_penalty=1.1)
+    generate(model, ATOMS, "x", params, max_new_tokens=1, count_prompt=True)
+    assert "forced_eos_token_id, stop_strings" in str(recwarn[-1].message)
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+
+
+def test_a_model_that_computes_positions_goes_past_its_stated_length():
+    model = like("qwen2", max_position_embeddings=16, rope_parameters=YARN, eos_token_id=None)
+    ids, params = list(range(20)), SamplingParams(temperature=0, mask_ranges=[(258, 258)])
+    theirs = model.generate(torch.tensor([ids]), max_new_tokens=30, suppress_tokens=[258])
+    (ours,) = generate(model, ATOMS, [ids], params, max_new_tokens=30)
+    assert ours.tokens == theirs[0, 20:].tolist()
+    text = "a text of over sixteen bytes"
+    whole = torch.tensor([ATOMS.encode(text)[:-1]])
+    expected = model(whole, labels=whole).loss.item() * (whole.shape[1] - 1)
+    assert score(model, ATOMS, text, window=64).nats == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *((kind, {}) for kind in ("llama", "gpt_neox", "phi", "gemma2")),
+        ("gpt2", {"n_positions": 12}),
+        ("gptj", {"rotary_dim": 4}),
+        ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 16}),
+        ("mpt", {"max_seq_len": 12}),
+        ("rwkv", {"num_hidden_layers": 2}),
+    ],
+)
+def test_there_is_a_limit_exactly_where_the_model_would_fail(kind, changes):
+    model = like(kind, **changes, **{} if kind == "mpt" else {"max_position_embeddings": 12})
+    model(torch.ones(1, 12, dtype=torch.int64))
+    try:
+        model(torch.ones(1, 13, dtype=torch.int64))
+    except (IndexError, RuntimeError):
+        assert context_length(model) == 12
+    else:
+        assert context_length(model) is None

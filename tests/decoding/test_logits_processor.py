@@ -166,6 +166,7 @@ def test_assisted_decoding_gives_the_same_tokens(model, draft, do_sample):
     assert found == plain_loop(model, PARAMS, PROMPTS[:1])
 
 
+@pytest.mark.filterwarnings("error:row")
 @pytest.mark.parametrize("do_sample", [False, True])
 @pytest.mark.parametrize("pad", [0, EOS, 39])
 def test_a_finished_row_is_padded_and_may_fail(model, pad, do_sample):
@@ -175,7 +176,9 @@ def test_a_finished_row_is_padded_and_may_fail(model, pad, do_sample):
     assert rows == [[7, EOS] + [pad] * 10, plain_loop(model, params)[1]]
 
 
-@pytest.mark.parametrize(("rows", "length", "steps"), [([1], 5, 1), ([0, 1], 6, 2), ([1], 6, 3)])
+@pytest.mark.parametrize(
+    ("rows", "length", "steps"), [([1], 5, 1), ([0, 1], 6, 2), ([1], 6, 3), ([1], 6, 2)]
+)
 def test_a_running_row_that_fails_is_an_error(model, rows, length, steps):
     processor = SamplerLogitsProcessor(PARAMS)
     with pytest.raises(SamplingError, match="row 1: no allowed token") as caught:
@@ -187,9 +190,17 @@ def test_a_running_row_that_fails_is_an_error(model, rows, length, steps):
 def test_a_draft_may_look_past_a_stop_token():
     processor = SamplerLogitsProcessor(greedy(stop_tokens=[0]))
     assert picks(processor, [[7]]) == [0]
-    (stand_in,) = picks(processor, [[7, 0]], FALLING - torch.inf)
+    with pytest.warns(UserWarning, match="stand-in"):
+        (stand_in,) = picks(processor, [[7, 0]], FALLING - torch.inf)
     with pytest.raises(SamplingError, match="previous step"):
         picks(processor, [[7, 0, stand_in]])
+
+
+def test_in_a_loop_of_ones_own_a_stand_in_is_announced_at_once():
+    processor = SamplerLogitsProcessor(greedy())
+    picks(processor, [[7], [7]])
+    with pytest.warns(UserWarning, match=r"row 1: no allowed .* position 2 is a stand-in"):
+        picks(processor, [[7, 0], [7, 0]], torch.cat([FALLING, FALLING - torch.inf]))
 
 
 def letters(text):

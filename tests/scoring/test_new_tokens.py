@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from atom_fast import AtomTokenizer, SamplingParams, generate, new_tokens, score, sign_code
+from tests.grammar.tokenizing import new_llama
 
 SIZE = 50_304  # Wider than the tokenizer, as padded tables are.
 WORDS = ["harbourmaster", "ferryboat"]
@@ -119,7 +120,12 @@ def test_priors_on_a_head_with_none(tokenizer, init):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("granite", {"logits_scaling": 8}), ("cohere", {}), ("mixtral", {"num_local_experts": 2})],
+    [
+        ("granite", {"logits_scaling": 8}),
+        ("cohere", {}),
+        ("mixtral", {"num_local_experts": 2}),
+        ("llama", {"logit_scale": 4}),
+    ],
 )
 def test_a_prior_moves_the_logit_alike_on_any_head(tokenizer, kind, options):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": SIZE}
@@ -133,6 +139,50 @@ def test_a_prior_moves_the_logit_alike_on_any_head(tokenizer, kind, options):
     with new_tokens(model, tokenizer, WORDS, prior=0.5, **counts):
         added = (last_logits(model) - plain)[SIZE:].tolist()
     assert added == pytest.approx(added_by("gpt2", tokenizer, "mean", 0.5, **counts), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gptj"])
+def test_a_scale_that_no_configuration_names_is_measured(tokenizer, kind):
+    model, counts = tiny(kind), {"sample": TEXT, "corpus_tokens": 10**6}
+    forward = model.forward
+
+    def rescaled(*args, **options):
+        output = forward(*args, **options)
+        output.logits = output.logits * 0.3 + 2
+        return output
+
+    model.forward = rescaled
+    with new_tokens(model, tokenizer, WORDS):
+        plain = last_logits(model)
+    with new_tokens(model, tokenizer, WORDS, prior="count", **counts):
+        added = (last_logits(model) - plain)[SIZE:].tolist()
+    assert added == pytest.approx(added_by(kind, tokenizer, "mean", "count", **counts), abs=1e-3)
+
+
+def gemma4(per_layer_rows):
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "vocab_size": SIZE}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
+    second = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": per_layer_rows}
+    config = transformers.AutoConfig.for_model("gemma4_text", **shape, **heads, **second)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_a_second_table_of_tokens_gets_new_rows_too(tokenizer):
+    model, first = gemma4(SIZE), tokenizer.encode(" ferryboat")[0]
+    before = model(torch.tensor([[5, first]])).logits
+    with new_tokens(model, tokenizer, WORDS, "first"):
+        torch.testing.assert_close(model(torch.tensor([[5, SIZE + 1]])).logits[..., :SIZE], before)
+    assert len(model.model.embed_tokens_per_layer.weight) == SIZE
+    refusal = pytest.raises(TypeError, match=r"cannot extend model\.embed_tokens_per_layer")
+    with refusal, new_tokens(gemma4(SIZE - 4), tokenizer, WORDS):
+        pass
+
+
+def test_a_character_in_bytes_streams_beside_new_words():
+    with new_tokens(tiny(), new_llama(), ["catmat"]) as (model, merging):
+        forced = dict(enumerate([SIZE, *(byte + 3 for byte in "日本".encode()[:5])]))
+        (made,) = generate(model, merging, "a", SamplingParams(forced=forced), max_new_tokens=6)
+    assert made.text == " catmat日\ufffd"
 
 
 @pytest.mark.parametrize(

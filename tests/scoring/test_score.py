@@ -120,3 +120,37 @@ def test_bad_arguments(arguments, error, message):
 def test_a_window_past_the_context(gpt2):
     with pytest.raises(ValueError, match=r"window.*1,?024"):
         score(*gpt2, "a", window=1025)
+
+
+@given(
+    text=st.text("ab .", min_size=1, max_size=30),
+    window=st.integers(2, 9),
+    overlap=st.integers(0, 7),
+)
+def test_each_window_can_start_with_a_bos(text, window, overlap):
+    overlap %= window - 1
+    ids, context, nats = ATOMS.encode(text)[:-1], [ATOMS.bos_id], 0
+    for token in ids[1:]:
+        if len(context) > window:
+            context = [ATOMS.bos_id, *context[-overlap - 1 :]]
+        nats -= summing(torch.tensor([context]))[0, -1].log_softmax(0)[token].item()
+        context.append(token)
+    found = score(summing, ATOMS, text, window=window, overlap=overlap, bos_each_window=True)
+    assert found.nats == pytest.approx(nats, rel=1e-5)
+
+
+def test_a_bos_in_each_window_needs_room():
+    with pytest.raises(ValueError, match="overlap must be 0 to 2"):
+        score(summing, ATOMS, "a", window=4, overlap=3, bos_each_window=True)
+
+
+def test_a_tokenizer_that_refuses_to_split_special_tokens():
+    class LikeMistralCommon:
+        bos_token_id = eos_token_id = 257
+
+        def encode(self, text, *, split_special_tokens=False, **_):
+            if split_special_tokens:
+                raise ValueError("it does not support `split_special_tokens`.")
+            return ATOMS.encode(text, add_specials=False)
+
+    assert score(summing, LikeMistralCommon(), TEXTS) == score(summing, ATOMS, TEXTS)

@@ -1,0 +1,52 @@
+"""What the package needs to know of transformers' own `generate`."""
+
+import traceback
+from types import FrameType
+from typing import Any
+
+# Fields of a generation_config that change the tokens or their end, with the values that do not.
+# Those that `SamplingParams` always replaces (do_sample, temperature, top-k, top-p, min-p) are not
+# here, since a caller has chosen them.
+_IDLE_VALUES: dict[str, Any] = {
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("num_beams", "num_return_sequences", "typical_p"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("remove_invalid_values", "token_healing"), False),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "top_h")),
+    **dict.fromkeys(("stop_strings", "max_time", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("constraints", "dola_layers", "watermarking_config")),
+}
+
+
+def rules_of(model: Any) -> dict[str, Any]:
+    """The fields of the model's generation_config that `model.generate` would act on."""
+    values = {name: getattr(model.generation_config, name, None) for name in _IDLE_VALUES}
+    return {
+        name: value
+        for name, value in values.items()
+        if value not in (None, [], (), {}, _IDLE_VALUES[name])
+    }
+
+
+def in_beam_search() -> bool:
+    """A processor's arguments cannot tell beams from samples of one prompt, but its caller can."""
+    return "_beam_search" in _calling_loops()
+
+
+def running_rows(rows: int) -> list[bool] | None:
+    """Which rows the calling loop has yet to finish. None for a loop that is not its plain one."""
+    loops = _calling_loops()
+    if "_sample" not in loops or "_assisted_decoding" in loops:
+        return None
+    flags = loops["_sample"].f_locals.get("unfinished_sequences")
+    return flags.bool().tolist() if flags is not None and len(flags) == rows else None
+
+
+def _calling_loops() -> dict[str, FrameType]:
+    return {
+        frame.f_code.co_name: frame
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_globals.get("__name__", "").startswith("transformers.")
+    }
