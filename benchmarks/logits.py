@@ -45,13 +45,12 @@ def make_logits(kind: str, rows: int, vocab_size: int, seed: int = 0) -> torch.T
 def load_model():
     """The model and its tokenizer. Raises ModelUnavailable."""
     try:
-        # Imported late: the command's package needs click, and the cached logits do not.
-        from atom_fast.cli import _hub
+        from atom_fast._adapters import hub
 
         try:
-            return _hub.load_model()
-        except _hub.HubUnreachable as error:
-            raise ModelUnavailable(f"{_hub.MODEL} cannot be fetched: {error}") from error
+            return hub.load_model()
+        except hub.HubUnreachable as error:
+            raise ModelUnavailable(f"{hub.MODEL} cannot be fetched: {error}") from error
     except ImportError as error:
         raise ModelUnavailable(f"the model cannot be loaded: {error}") from error
 

@@ -1,17 +1,17 @@
-"""What `atom-fast check` runs: each backend on fixed inputs that reach every stage."""
+"""Compares fast paths with the references, and gives `check` inputs that reach every stage."""
 
 import functools
 import importlib.util
 import math
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from atom_fast import _native, reference
 from atom_fast.atoms import Atomizer
-from atom_fast.cli._agreement import matching_packets, matching_tokens
 from atom_fast.sampling import Sampler, SamplingParams
 
 Tally = tuple[int, int, str]  # how many match, of how many, of what
@@ -35,6 +35,10 @@ _ROWS = [
         seed=4,
     ),
 ]
+
+# These features go through logarithms, sines or roots, whose last bit varies with the library.
+_ROUNDED_COLUMNS = [294, 298, 299, 301]
+_ROUNDING = 5e-7
 
 
 def checks() -> Iterator[tuple[str, Callable[[], Tally]]]:
@@ -98,3 +102,35 @@ def _check_sampler(backend: str, device: str, vocab_size: int, steps: int) -> Ta
 
 def _summed(tallies: list[tuple[int, int]]) -> tuple[int, int]:
     return sum(same for same, _ in tallies), sum(total for _, total in tallies)
+
+
+def matching_packets(found: Iterable[Any], expected: Sequence[Any]) -> tuple[int, int]:
+    """Returns how many packets match, and how many there are in the longer list."""
+    packets = list(found)
+    same = sum(map(_same_packet, packets, expected))
+    return same, max(len(packets), len(expected))
+
+
+def _same_packet(found: Any, expected: Any) -> bool:
+    fields = ("payload", "start", "end", "boundary", "level")
+    if any(getattr(found, name) != getattr(expected, name) for name in fields):
+        return False
+    difference = (found.features - expected.features).abs()
+    difference[_ROUNDED_COLUMNS] -= _ROUNDING
+    return bool((difference <= 0).all())
+
+
+def matching_tokens(
+    reference: Sampler,
+    logits: Sequence[torch.Tensor],
+    tokens: Sequence[torch.Tensor],
+    bitmask: torch.Tensor | None = None,
+) -> tuple[int, int]:
+    """Replays the steps on `reference`. It follows `tokens`, so one slip counts only once."""
+    same = total = 0
+    for step_logits, drawn in zip(logits, tokens, strict=True):
+        same += int((reference.step(step_logits.cpu(), bitmask) == drawn.cpu()).sum())
+        total += len(drawn)
+        reference.rollback(1)
+        reference.accept(drawn.cpu())
+    return same, total

@@ -1,10 +1,17 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the small text files that options name."""
 
-from collections.abc import Callable
+import codecs
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import click
 
 from atom_fast._contract.params import DECLARATIONS
+
+TEXT_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+_MOST_BYTES = 64 << 20
 
 
 def span_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -46,3 +53,38 @@ def sampling_options(command: Callable[..., None]) -> Callable[..., None]:
                 **({} if is_list else {"default": declared.default}),
             )(command)
     return command
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. The mark is dropped, and CRLF becomes LF."""
+    with path.open("rb") as file:
+        raw = file.read(_MOST_BYTES + 1)
+    if len(raw) > _MOST_BYTES:
+        raise ValueError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB")
+    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if is_wide else "UTF-8"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding).count("\n") + 1
+        raise ValueError(f"{path}, line {line}: not {encoding}. Save the file as UTF-8") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: a NUL, as in UTF-16. Save the file as UTF-8")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name before any complaint about its text."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+@contextlib.contextmanager
+def text_of(path: Path) -> Iterator[str]:
+    text = read_text(path)
+    with naming(path):
+        yield text

@@ -1,4 +1,4 @@
-"""Where a command writes: standard output, or a file that takes its name only once it is whole."""
+"""Where `atomize` writes, and the NumPy archive that it can write there."""
 
 import io
 import os
@@ -6,18 +6,28 @@ import shutil
 import signal
 import stat
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
 import click
+import numpy as np
+
+from atom_fast._base.files import whole_file
+from atom_fast.atoms import AtomBatch, Atomizer
+
+_SMALL_ARRAYS = {"starts": "<i8", "ends": "<i8", "boundaries": "|u1", "levels": "|u1"}
+_CHUNK_BYTES = 16384  # At one byte a packet, 21 MB of features.
 
 
 @contextmanager
 def opened_output(path: Path | None, source: IO[bytes]) -> Iterator[IO[bytes]]:
-    """Refuses to write to the file that `source` reads."""
+    """Standard output, or a file that takes its name once it is whole. Never `source`'s file."""
     if path is None and sys.stdout is None:
         raise click.ClickException("standard output is closed")
     destination = _identity(sys.stdout if path is None else path)
@@ -34,7 +44,7 @@ def opened_output(path: Path | None, source: IO[bytes]) -> Iterator[IO[bytes]]:
         with path.open("wb") as sink:
             yield sink
     else:
-        with _exit_on_sigterm(), _whole_file(path) as sink:
+        with _exit_on_sigterm(), whole_file(path, sync=False) as sink:
             yield sink
 
 
@@ -82,24 +92,6 @@ def _standard_stream(stream: Any) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _whole_file(path: Path) -> Iterator[IO[bytes]]:
-    target = path.resolve()
-    unfinished = target.with_name(f"{target.name}.{os.getpid()}.part")
-    try:
-        with unfinished.open("wb") as sink:
-            if target.exists():
-                shutil.copymode(target, unfinished)
-            yield sink
-        unfinished.replace(target)
-    except OSError as error:
-        if error.filename == str(unfinished):
-            error.filename = str(path)
-        raise
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-@contextmanager
 def _exit_on_sigterm() -> Iterator[None]:
     """An exit unwinds, and so removes the unfinished file."""
     if threading.current_thread() is not threading.main_thread():
@@ -110,3 +102,47 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@contextmanager
+def _array(archive: zipfile.ZipFile, name: str, dtype: str, *shape: int) -> Iterator[IO[bytes]]:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        header = {"descr": dtype, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(member, header)
+        yield member
+
+
+def _batches(atomizer: Atomizer, text: IO[bytes]) -> Iterator[AtomBatch]:
+    atomizer.reset()
+    text.seek(0)
+    for chunk in iter(partial(text.read, _CHUNK_BYTES), b""):
+        yield atomizer.atomize(chunk, reset=False, flush=False)
+    yield atomizer.atomize(b"", reset=False)
+
+
+def write_npz(atomizer: Atomizer, chunks: Iterable[bytes], output: IO[bytes]) -> None:
+    """An array's header gives its length, so a first pass counts the packets and keeps the text.
+
+    The features, which are nearly all of the archive, then go straight to `output`.
+    """
+    with ExitStack() as stack:
+        spools = {
+            name: stack.enter_context(tempfile.TemporaryFile()) for name in ["text", *_SMALL_ARRAYS]
+        }
+        for chunk in chunks:
+            atomizer.advance(chunk)
+            spools["text"].write(chunk)
+        atomizer.encode_bytes(b"", reset=False)
+        count, size = atomizer.packet_count, atomizer.position
+
+        archive = stack.enter_context(zipfile.ZipFile(output, "w"))
+        with _array(archive, "features", "<f4", count, atomizer.feature_dim) as features:
+            for batch in _batches(atomizer, spools["text"]):
+                features.write(batch.features.numpy().ravel().data)
+                for name in _SMALL_ARRAYS:
+                    spools[name].write(getattr(batch, name).numpy().data)
+        for name, spool in spools.items():
+            length = size if name == "text" else count
+            with _array(archive, name, _SMALL_ARRAYS.get(name, "|u1"), length) as member:
+                spool.seek(0)
+                shutil.copyfileobj(spool, member)

@@ -11,9 +11,8 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
+from atom_fast.cli._display import span_line
 from atom_fast.cli._options import span_options
-from atom_fast.cli._output import opened_output
-from atom_fast.cli._spans import span_line
 
 if TYPE_CHECKING:
     from atom_fast.atoms import AtomPacket
@@ -57,7 +56,7 @@ def atomize(
 ) -> None:
     """Cut FILE, or standard input, into spans. Its bytes are taken exactly as they are."""
     from atom_fast.atoms import Atomizer
-    from atom_fast.cli._npz import write_npz
+    from atom_fast.cli._output import opened_output, write_npz
 
     atomizer = Atomizer(max_span_bytes, phase_period, pack_mode)
     if output == Path("-"):

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import click
 
-from atom_fast.cli._spans import escape
+from atom_fast.cli._display import escape
 
 _MOST_BYTES = 1 << 20
 
@@ -26,8 +26,7 @@ def demo(file: BinaryIO | None) -> None:
     if not text:
         raise ValueError(f"{source} is empty")
 
-    from atom_fast.cli._demo_atomizer import show_atomizer
-    from atom_fast.cli._demo_sampler import show_sampler
+    from atom_fast.cli._demo import show_atomizer, show_sampler
 
     if not all([show_atomizer(source, text), show_sampler(text)]):
         raise click.ClickException("a fast path disagrees with the reference")

@@ -6,11 +6,10 @@ from typing import Any
 
 import click
 
+from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
-from atom_fast.cli._files import TEXT_FILE, text_of
-from atom_fast.cli._hub import model_for_command
-from atom_fast.cli._options import model_options, sampling_options
+from atom_fast.cli._options import TEXT_FILE, model_options, sampling_options, text_of
 from atom_fast.reference import gbnf
 
 

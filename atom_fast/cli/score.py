@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from atom_fast.cli._files import TEXT_FILE, naming, read_text
-from atom_fast.cli._hub import model_for_command
-from atom_fast.cli._options import model_options
+from atom_fast._adapters.hub import model_for_command
+from atom_fast.cli._options import TEXT_FILE, model_options, naming, read_text
 
 if TYPE_CHECKING:
     from atom_fast.scoring import Score

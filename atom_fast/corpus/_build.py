@@ -8,20 +8,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from atom_fast.corpus import _folder, _sizes
-from atom_fast.corpus._errors import CorpusError
-from atom_fast.corpus._executors import executor_for, usable_cores
-from atom_fast.corpus._files import write_json
-from atom_fast.corpus._layout import ShardPlan, lay_out
+from atom_fast._base.arguments import integer
+from atom_fast.corpus import _folder, _settings
+from atom_fast.corpus._inputs import Inputs, Paths, find_inputs
 from atom_fast.corpus._manifest import BOUNDARY_LABELS, ID_STREAM, VERSION, Manifest, Shard
-from atom_fast.corpus._parquet import import_pyarrow
-from atom_fast.corpus._pieces import divide
-from atom_fast.corpus._read import ReadTask
-from atom_fast.corpus._run import running
-from atom_fast.corpus._settings import Settings, whole_number
-from atom_fast.corpus._sources import Inputs, Paths, find_inputs
-from atom_fast.corpus._tally import Tally
-from atom_fast.corpus._write import STORES_NAME, WriteTask, Written
+from atom_fast.corpus._problems import CorpusError, Tally
+from atom_fast.corpus._read import ReadTask, divide
+from atom_fast.corpus._records import import_pyarrow
+from atom_fast.corpus._run import executor_for, running, usable_cores
+from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._write import STORES_NAME, ShardPlan, WriteTask, Written, lay_out
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WORTH_A_PROCESS = 8 << 20
@@ -62,7 +58,7 @@ def build_corpus(
     given = locals()
     settings = Settings(**{each.name: given[each.name] for each in dataclasses.fields(Settings)})
     if workers is not None:
-        workers = whole_number(workers, "workers", 1, 1024)
+        workers = integer("workers", workers, 1, 1024, error=CorpusError)
         if scheduler is not None:
             raise CorpusError("give workers or a scheduler, not both: a cluster has its own")
     out = Path(out).expanduser().absolute()
@@ -79,7 +75,7 @@ def build_corpus(
             return finished
         try:
             with executor_for(workers, scheduler) as executor:
-                folder = _folder.start_or_resume(out, job, str(_sizes.TASK_BYTES))
+                folder = _folder.start_or_resume(out, job, str(_settings.TASK_BYTES))
                 manifest = _build(folder, inputs, job, settings, executor, progress)
             folder.publish(manifest)
         except _Hopeless as error:
@@ -115,7 +111,7 @@ def _build(
         raise _Hopeless(f"no documents: {left_out}, {sum(tally.skipped.values())} skipped{first}")
 
     plans = lay_out(folder.work, len(reads), tally.documents, settings)
-    write_json(folder.work / STORES_NAME, stores)
+    _folder.write_json(folder.work / STORES_NAME, stores)
     writes = [WriteTask(folder, settings, plan) for plan in plans]
     with running(writes, executor, folder.work, "writing", progress) as results:
         return _manifest(job, tally, inputs.repeated_files, plans, list(results))

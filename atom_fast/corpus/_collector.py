@@ -11,12 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast import _native
-from atom_fast.corpus import _sizes
-from atom_fast.corpus._errors import Broken
-from atom_fast.corpus._files import whole_file
+from atom_fast._base.files import whole_file
+from atom_fast.corpus import _settings
+from atom_fast.corpus._inputs import Source
+from atom_fast.corpus._problems import Broken, Problem, Tally
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._sources import Source
-from atom_fast.corpus._tally import Problem, Tally
 
 # A store is an input that is read again in place, or, below zero, the copy made by task -1 - store.
 ENTRY = np.dtype([("store", "<i4"), ("offset", "<i8"), ("length", "<i8"), ("ids", "<i8")])
@@ -121,8 +120,8 @@ class Collector:
     def extend(self, text: bytes) -> None:
         self._length += len(text)
         self._ids += int(self._stream.count(text, _START, _START + len(text), False)[0])
-        if self._stream.pending > _sizes.MAX_PENDING_BYTES:
-            limit = f"{_sizes.MAX_PENDING_BYTES / 2**20:g} MiB"
+        if self._stream.pending > _settings.MAX_PENDING_BYTES:
+            limit = f"{_settings.MAX_PENDING_BYTES / 2**20:g} MiB"
             raise Broken("over_limit", f"over the limit of {limit} with no whole character")
         if self._settings.dedupe:
             self._hash.update(text)

@@ -13,10 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from atom_fast._base.arguments import integer
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.printable import printable
-from atom_fast.corpus._errors import CorpusError
 from atom_fast.corpus._manifest import Manifest
+from atom_fast.corpus._problems import CorpusError
 
 # Each map holds a file descriptor, and macOS allows a process 256 of them.
 _OPEN_SHARDS = 64
@@ -37,8 +38,8 @@ class CorpusDataset(PickledByName, Dataset[torch.Tensor], once_in="corpus"):
         *,
         stride: int | None = None,
     ) -> None:
-        self.window = _positive("window", window)
-        self.stride = self.window if stride is None else _positive("stride", stride)
+        self.window = integer("window", window, 1)
+        self.stride = self.window if stride is None else integer("stride", stride, 1)
         if split not in ("train", "val"):
             raise ValueError(f"split must be 'train' or 'val', not {split!r}")
         self.split = split
@@ -82,14 +83,6 @@ class CorpusDataset(PickledByName, Dataset[torch.Tensor], once_in="corpus"):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._mapped = functools.lru_cache(_OPEN_SHARDS)(_map)
-
-
-def _positive(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}")
-    return operator.index(value)
 
 
 def _check_size(path: Path, ids: int) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fcntl
+import json
 import os
 import shutil
 import uuid
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from atom_fast import __version__
+from atom_fast._base.files import UNFINISHED_SUFFIX, whole_file
 from atom_fast._base.printable import printable
-from atom_fast.corpus._errors import CorpusError
-from atom_fast.corpus._files import UNFINISHED_SUFFIX, read_json, write_json
 from atom_fast.corpus._manifest import MANIFEST_NAME, SHARD_NAME, Manifest
+from atom_fast.corpus._problems import CorpusError
 
 _UNFINISHED = ".unfinished"
 _JOB_NAME = "job.json"
@@ -160,3 +161,16 @@ def _sync(folder: Path) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
+    with whole_file(path, scratch) as file:
+        file.write(f"{json.dumps(value, indent=2)}\n".encode())
+
+
+def read_json(path: Path) -> Any:
+    """None if there is no such file."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None

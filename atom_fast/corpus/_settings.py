@@ -1,15 +1,28 @@
-"""The options that decide a corpus's bytes."""
+"""What a build is held to: the options that decide a corpus's bytes, and fixed sizes and limits."""
 
 import codecs
 import dataclasses
 import numbers
 from typing import Any
 
+from atom_fast._base.arguments import MAX_SEED, integer
 from atom_fast.atoms import AtomTokenizer
-from atom_fast.corpus import _sizes
-from atom_fast.corpus._errors import CorpusError
+from atom_fast.corpus._problems import CorpusError
 
 FORMATS = ("text", "jsonl", "json", "parquet")
+_MAX_COUNT = 2**62  # Sums with it still fit in an int64.
+
+# These bound memory and divide the work. Only the limits can change what a build gives.
+BLOCK_BYTES = 1 << 20  # Small enough that each pass over a block finds it in the cache.
+TASK_BYTES = 64 << 20
+TASK_FILES = 2000
+IN_PLACE_BYTES = 1 << 20  # Smaller files are quicker to copy than to open again.
+DOCUMENTS_AT_ONCE = 1 << 16
+
+MAX_RECORD_BYTES = 32 << 20
+MAX_PENDING_BYTES = 8 << 20
+MAX_SPAN_BYTES = 1 << 20
+MAX_NAME_BYTES = 1 << 10  # Of a separator or a field.
 
 
 @dataclasses.dataclass
@@ -39,12 +52,13 @@ class Settings:
         self.encoding = _encoding(self.encoding)
         for flag in ("keep_bytes", "skip_bad", "dedupe", "shuffle"):
             setattr(self, flag, bool(getattr(self, flag)))
-        self.min_bytes = whole_number(self.min_bytes, "min_bytes", 0)
-        self.seed = whole_number(self.seed, "seed", 0, 2**64 - 1)
-        self.shard_ids = whole_number(self.shard_ids, "shard_ids", 1)
-        self.max_span_bytes = whole_number(
-            self.max_span_bytes, "max_span_bytes", 1, _sizes.MAX_SPAN_BYTES
-        )
+        for name, low, high in (
+            ("min_bytes", 0, _MAX_COUNT),
+            ("seed", 0, MAX_SEED),
+            ("shard_ids", 1, _MAX_COUNT),
+            ("max_span_bytes", 1, MAX_SPAN_BYTES),
+        ):
+            setattr(self, name, integer(name, getattr(self, name), low, high, error=CorpusError))
         if not (isinstance(self.val_share, int | float | numbers.Real) and 0 <= self.val_share < 1):
             raise CorpusError(f"val_share must be at least 0 and below 1, not {self.val_share!r}")
         self.val_share = float(self.val_share)
@@ -60,14 +74,6 @@ class Settings:
         return separator if self.keep_bytes else separator.replace(b"\r\n", b"\n")
 
 
-def whole_number(value: Any, name: str, least: int, most: int = 2**62) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise CorpusError(f"{name} must be an int, not {value!r}")
-    if not least <= int(value) <= most:
-        raise CorpusError(f"{name} must be between {least} and {most:,}, not {value}")
-    return int(value)
-
-
 def _check_text(value: Any, name: str) -> None:
     if value is None:
         return
@@ -75,8 +81,8 @@ def _check_text(value: Any, name: str) -> None:
         size = len(value.encode()) if isinstance(value, str) else 0
     except UnicodeEncodeError:
         size = 0
-    if not 0 < size <= _sizes.MAX_NAME_BYTES:
-        limit = f"1 to {_sizes.MAX_NAME_BYTES:,} bytes"
+    if not 0 < size <= MAX_NAME_BYTES:
+        limit = f"1 to {MAX_NAME_BYTES:,} bytes"
         raise CorpusError(f"{name} must be a text of {limit}, not {value!r:.60}")
 
 

@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 
-from atom_fast.corpus import _sizes
+from atom_fast.corpus import _settings
 from atom_fast.corpus._collector import Collector, lengths_of
-from atom_fast.corpus._errors import Broken
+from atom_fast.corpus._inputs import Blocks, Stream, bad_encoding, count_lines
+from atom_fast.corpus._problems import Broken
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._streams import Blocks, Stream, bad_encoding, count_lines
 
 
 class NeedsCopy(Exception):
@@ -161,7 +161,7 @@ class _Documents:
             self._collector.open(end - len(text))
             self._has_text = True
         while body and self._line_ends:
-            count = min(self._line_ends, _sizes.BLOCK_BYTES)
+            count = min(self._line_ends, _settings.BLOCK_BYTES)
             self._collector.extend(b"\n" * count)
             self._line_ends -= count
         if body:

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from atom_fast import Atomizer
 from atom_fast.cli import main
-from atom_fast.cli._spans import escape
+from atom_fast.cli._display import escape
 from tests.atoms.support import TEXT, bits
 
 # Long enough for several reads, with a byte-order mark, broken UTF-8 and no last newline.

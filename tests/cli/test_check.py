@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from atom_fast import Atomizer, __version__, _native
 from atom_fast.cli import main
-from atom_fast.cli._agreement import matching_packets
+from atom_fast.cli._checks import matching_packets
 from atom_fast.reference import sampler as reference_sampler
 
 ISAS = _native.available_isas()

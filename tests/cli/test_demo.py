@@ -1,7 +1,10 @@
+import contextlib
 import os
+import pty
 import re
 import subprocess
 import sys
+import termios
 import threading
 from pathlib import Path
 
@@ -11,10 +14,9 @@ import torch
 from click.testing import CliRunner
 
 from atom_fast import Sampler
-from atom_fast.cli import _hub as hub
+from atom_fast._adapters import hub
 from atom_fast.cli import main
-from atom_fast.cli._demo_models import ByteNgramModel, HubModel
-from atom_fast.cli._torch_sampler import TorchSampler
+from atom_fast.cli._demo import HUB_PARAMS, NGRAM_PARAMS, ByteNgramModel, TorchSampler
 from atom_fast.reference import atomizer as reference_atomizer
 from atom_fast.reference import sampler as reference_sampler
 from tests.sampling.helpers import assert_distribution, scrambled
@@ -54,6 +56,45 @@ def test_the_main_job():
     assert re.search(ALL_MATCH.format("packets"), result.output)
     assert "ok: 64 of 64 tokens" in result.output
     assert len(re.findall(r"speed-up +[\d,.]+x", result.output)) == 2
+
+
+# The demo, and then the bar that the hub's client opens for a download.
+DEMO_THEN_DOWNLOAD = """
+from huggingface_hub.utils import tqdm
+from atom_fast.cli import main
+main(["demo", "-"], standalone_mode=False)
+tqdm(desc="model.safetensors", total=1).close()
+"""
+
+
+def test_a_terminal_shows_the_bar_of_a_download_but_not_of_loading():
+    pytest.importorskip("transformers")
+    environment = {name: value for name, value in os.environ.items() if "PROGRESS_BARS" not in name}
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", 0) as screen:
+        with open(theirs, "wb", 0) as terminal:
+            if hasattr(termios, "tcsetwinsize"):
+                termios.tcsetwinsize(terminal, (24, 100))
+            process = subprocess.Popen(
+                [sys.executable, "-c", DEMO_THEN_DOWNLOAD],
+                stdin=subprocess.PIPE,
+                stdout=terminal,
+                stderr=terminal,
+                cwd=Path(__file__).parents[2],
+                env=environment,
+            )
+        with process.stdin:
+            process.stdin.write(TEXT)
+        shown = b""
+        with contextlib.suppress(OSError):  # How Linux reports that the other end has closed.
+            while chunk := screen.read(4096):
+                shown += chunk
+    assert process.wait() == 0, shown
+    if b"hub cannot be reached" in shown:
+        pytest.skip("the model is not cached, and the hub cannot be reached")
+    before, _, after = shown.partition(b"64 of 64 tokens")
+    assert b"Loading weights" not in before
+    assert b"model.safetensors" in after
 
 
 def test_offline_with_an_empty_cache_it_uses_the_text(tmp_path):
@@ -140,7 +181,7 @@ def test_a_disagreement_fails_the_run(monkeypatch, owner, name, wrong, things):
     assert re.findall(r"FAILED: \d+ of \d+ (\w+)", result.output) == [things]
 
 
-@pytest.mark.parametrize("params", [HubModel.params, ByteNgramModel.params], ids=["hub", "ngram"])
+@pytest.mark.parametrize("params", [HUB_PARAMS, NGRAM_PARAMS], ids=["hub", "ngram"])
 def test_the_torch_calls_do_the_same_work(params):
     baseline, oracle = TorchSampler(params, 256, CPU), Sampler(params, 256, backend="reference")
     logits = scrambled(1, 256)
@@ -152,7 +193,7 @@ def test_the_torch_calls_do_the_same_work(params):
 
 
 def test_the_ngram_model_mixes_counts_of_every_order():
-    found = ByteNgramModel(b"abac", CPU).read([ord("a")])[0].exp().numpy()
+    found = ByteNgramModel(b"abac", CPU)(torch.tensor([[ord("a")]])).logits[0, 0].exp().numpy()
     unigrams = (np.bincount(list(b"abac"), minlength=256) + 1 / 256) / 5
     assert_distribution(found, (np.bincount(list(b"bc"), minlength=256) + unigrams) / 3)
 

@@ -5,13 +5,14 @@ import pytest
 from click.testing import CliRunner
 
 from atom_fast import SamplingParams, generate
-from atom_fast.cli import _hub, main
+from atom_fast._adapters import hub
+from atom_fast.cli import main
 from atom_fast.cli.generate import _show
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(*arguments, model=_hub.MODEL, **options):
+def run(*arguments, model=hub.MODEL, **options):
     command = ["generate", "--model", str(model), "-n", "6", *map(str, arguments)]
     return CliRunner().invoke(main, command, catch_exceptions=False, **options)
 
@@ -25,7 +26,7 @@ def the_one_line(result):
 def test_it_prints_what_generate_returns():
     result = run("-", "--seed", 1, "--top-k", 40, "--ban-window", 4, input="The ferry")
     params = SamplingParams(seed=1, top_k=40, ban_window=4)
-    (expected,) = generate(*_hub.load_model(), "The ferry", params, max_new_tokens=6)
+    (expected,) = generate(*hub.load_model(), "The ferry", params, max_new_tokens=6)
     assert result.stdout == expected.text + "\n"
     assert "Cut off after 6 tokens by --max-new-tokens" in result.stderr
 

@@ -79,6 +79,19 @@ def test_a_replaced_file_keeps_its_permissions():
     assert Path("private").stat().st_mode & 0o777 == 0o600
 
 
+def test_a_link_is_written_through_and_a_long_name_fits():
+    Path("link").symlink_to("x" * 250)
+    assert CliRunner().invoke(main, ["atomize", "in.txt", "-o", "link"]).exit_code == 0
+    assert Path("link").is_symlink()
+    assert Path("x" * 250).read_text() == SPANS
+
+
+@pytest.mark.parametrize("name", ["absent/out", "in.txt/out"])
+def test_an_output_that_cannot_be_made_is_named_as_given(name):
+    result = CliRunner().invoke(main, ["atomize", "in.txt", "-o", name])
+    assert result.stderr.startswith(f"Error: {name}: ")
+
+
 def test_output_names_that_would_mislead():
     assert CliRunner().invoke(main, ["atomize", "in.txt", "-o", "-"]).stdout == SPANS
     assert "no .json format" in CliRunner().invoke(main, ["atomize", "-o", "x.json"]).output

@@ -5,26 +5,27 @@ import pytest
 from click.testing import CliRunner
 
 from atom_fast import new_tokens, score
-from atom_fast.cli import _hub, main
+from atom_fast._adapters import hub
+from atom_fast.cli import main
 
 TEXT = "The harbourmaster saw a ferryboat.\nThe café closed."
 
 
 @pytest.fixture(scope="module")
 def loaded():
-    return _hub.load_model()
+    return hub.load_model()
 
 
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch, loaded):
-    monkeypatch.setattr(_hub, "load_model", lambda name: loaded)
+    monkeypatch.setattr(hub, "load_model", lambda name: loaded)
     monkeypatch.chdir(tmp_path)
     Path("text").write_bytes(TEXT.encode())
     Path("words").write_bytes(b"harbourmaster\nferryboat\n")
 
 
 def run(*arguments):
-    return CliRunner().invoke(main, ["score", "-m", _hub.MODEL, *arguments], catch_exceptions=False)
+    return CliRunner().invoke(main, ["score", "-m", hub.MODEL, *arguments], catch_exceptions=False)
 
 
 def test_the_table_has_the_baseline_and_every_pair(loaded):

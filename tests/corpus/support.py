@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 from atom_fast import build_corpus, reference
 from atom_fast.cli import main
-from atom_fast.corpus import CorpusError, _sizes
-from atom_fast.corpus._verify import faults
+from atom_fast.corpus import CorpusError, _settings
+from atom_fast.corpus._manifest import faults
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -73,7 +73,7 @@ def write_large(name, megabytes):
 def sizes(**values):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in values.items():
-            patch.setattr(_sizes, name, value)
+            patch.setattr(_settings, name, value)
         yield
 
 

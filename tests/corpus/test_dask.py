@@ -105,7 +105,7 @@ def test_a_worker_killed_on_the_way_changes_no_byte(cluster):
 
 
 def test_a_scheduler_that_does_not_answer(monkeypatch):
-    monkeypatch.setattr("atom_fast.corpus._executors._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("atom_fast.corpus._run._CONNECT_SECONDS", 0.2)
     write("a.txt", "a")
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # Held, so that nobody else can listen there.

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atom_fast.corpus import _verify
+from atom_fast.corpus import _manifest
 from tests.corpus.support import BOS, EOS, build, faults_in, json_lines, numbered, run, write
 
 SHARD = Path("out/train_001.i16")
@@ -51,7 +51,7 @@ def test_a_sound_corpus(manifest):
     assert (result.exit_code, result.stderr) == (0, "")
     assert f"{len(manifest.shards)} shards: 12 documents" in result.stdout
     steps = []
-    assert list(_verify.faults(Path("out"), steps.append)) == []
+    assert list(_manifest.faults(Path("out"), steps.append)) == []
     assert sum(steps) == sum(path.stat().st_size for path in Path("out").glob("*.i16"))
 
 
@@ -111,7 +111,7 @@ def test_structure_agrees_with_a_regular_expression(pieces, block):
     sound = re.match(r"(<(b+m)*>)*(<(b+m)*b*)?", spelt).end()
     expected = [] if sound == len(ids) and ids[-1] == EOS else [str(sound)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_verify, "_BLOCK_IDS", block)
+        patch.setattr(_manifest, "_BLOCK_IDS", block)
         assert re.findall(r"train_001.i16: id (\d+)", "\n".join(faults_in()))[:1] == expected
 
 

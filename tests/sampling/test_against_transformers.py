@@ -13,8 +13,7 @@ TEXT = "The cat sat on the mat. The dog sat on the rug. The bird sat on the"
 def real():
     """transformers, the ids of TEXT, and the logits that follow them."""
     transformers = pytest.importorskip("transformers")
-    pytest.importorskip("click")  # The loader belongs to the command, which a GPU host may lack.
-    from atom_fast.cli._hub import HubUnreachable, load_model
+    from atom_fast._adapters.hub import HubUnreachable, load_model
 
     try:
         model, tokenizer = load_model()

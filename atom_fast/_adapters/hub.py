@@ -63,7 +63,7 @@ def model_for_command(name: str, device: str) -> tuple[Any, Any]:
 
     target = resolve_device(device)
     if not sys.stderr.isatty():
-        import_extra("transformers.utils.logging", "transformers", name).disable_progress_bar()
+        hide_loading_bar(name)
     try:
         model, tokenizer = load_model(name)
     except HubUnreachable as error:
@@ -73,6 +73,16 @@ def model_for_command(name: str, device: str) -> tuple[Any, Any]:
     except DamagedCache as error:
         raise ValueError(str(error)) from error
     return model.to(target), tokenizer
+
+
+def hide_loading_bar(name: str = MODEL) -> None:
+    """Hides transformers' own bars from now on. A download still shows its bar on a terminal."""
+    transformers = import_extra("transformers", "transformers", name)
+    hub = importlib.import_module("huggingface_hub.utils")
+    shows_downloads = sys.stderr.isatty() and not hub.are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()  # The hub's too.
+    if shows_downloads:
+        hub.enable_progress_bars()
 
 
 def _require_causal(name: str, config: Any) -> None:

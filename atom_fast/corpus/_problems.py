@@ -1,10 +1,24 @@
-"""Counts what reading found and what it left out."""
+"""What can be wrong with a corpus or its inputs, and the count of what a build left out."""
 
 import dataclasses
 from typing import NamedTuple
 
+from atom_fast._base.pickles import PickledByName
 from atom_fast._base.printable import printable
-from atom_fast.corpus import _sizes
+
+_MAX_EXAMPLES = 100
+
+
+class CorpusError(PickledByName, ValueError, once_in="corpus"):
+    """An input, a setting or a corpus cannot be used. The message says which, and why."""
+
+
+class Broken(Exception):
+    """A document or a file that `skip_bad` may leave out. `cause` is its key in the manifest."""
+
+    def __init__(self, cause: str, message: str, lines_in: int = 0) -> None:
+        super().__init__(cause, message, lines_in)
+        self.cause, self.message, self.lines_in = cause, message, lines_in
 
 
 class Problem(NamedTuple):
@@ -21,6 +35,8 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass
 class Tally:
+    """What reading found, and what it left out."""
+
     documents: int = 0
     empty: int = 0
     too_short: int = 0
@@ -30,7 +46,7 @@ class Tally:
 
     def note(self, problem: Problem, count: int = 1) -> None:
         self.skipped[problem.cause] = self.skipped.get(problem.cause, 0) + count
-        if len(self.examples) < _sizes.MAX_EXAMPLES:
+        if len(self.examples) < _MAX_EXAMPLES:
             self.examples.append(problem)
 
     def add(self, later: "Tally", *, same_file: bool = False) -> None:
@@ -41,6 +57,6 @@ class Tally:
         self.lines = lines_before + later.lines
         for cause, count in later.skipped.items():
             self.skipped[cause] = self.skipped.get(cause, 0) + count
-        for problem in later.examples[: _sizes.MAX_EXAMPLES - len(self.examples)]:
+        for problem in later.examples[: _MAX_EXAMPLES - len(self.examples)]:
             line = None if problem.line is None else lines_before + problem.line
             self.examples.append(problem._replace(line=line))
