@@ -22,7 +22,8 @@ _IDLE_VALUES: dict[str, Any] = {
 
 def rules_of(model: Any) -> dict[str, Any]:
     """The fields of the model's generation_config that `model.generate` would act on."""
-    values = {name: getattr(model.generation_config, name, None) for name in _IDLE_VALUES}
+    config = getattr(model, "generation_config", None)
+    values = {name: getattr(config, name, None) for name in _IDLE_VALUES}
     return {
         name: value
         for name, value in values.items()

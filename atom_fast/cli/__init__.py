@@ -3,6 +3,11 @@
 Commands import torch inside their functions, so that `--help` answers at once.
 """
 
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
 import click
 
 from atom_fast import __version__
@@ -17,20 +22,39 @@ from atom_fast.cli.verify import verify
 
 
 class _Commands(click.Group):
-    """Reports what a user can put right as one line, without a traceback."""
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _plain_reports():
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
-        try:
+        with _plain_reports():
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise  # click ends the run quietly.
-        except OSError as error:
-            place = f"{printable(str(error.filename))}: " if error.filename else ""
-            raise click.ClickException(f"{place}{error.strerror or error}") from error
-        except (ValueError, ImportError) as error:
-            raise click.ClickException(printable(str(error), keep="\n")) from error
-        except MemoryError as error:
-            raise click.ClickException("out of memory") from error
+
+
+@contextlib.contextmanager
+def _plain_reports() -> Iterator[None]:
+    """Reports what a user can put right as one line, with no traceback and no raw escapes."""
+    usual, warnings.showwarning = warnings.showwarning, _show_warning
+    try:
+        yield
+    except (BrokenPipeError, click.exceptions.NoArgsIsHelpError):
+        raise  # click ends the run quietly, or prints the help.
+    except click.ClickException as error:
+        error.message = printable(error.message)  # type: ignore[misc]
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise click.ClickException(printable(f"{place}{error.strerror or error}")) from error
+    except (ValueError, ImportError) as error:
+        raise click.ClickException(printable(str(error), keep="\n")) from error
+    except MemoryError as error:
+        raise click.ClickException("out of memory") from error
+    finally:
+        warnings.showwarning = usual
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

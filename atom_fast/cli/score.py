@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import click
 from click.core import ParameterSource
 
 from atom_fast._adapters.hub import model_for_command
+from atom_fast._base.warnings import warn
 from atom_fast.cli._options import TEXT_FILE, model_options, naming, read_text
 
 if TYPE_CHECKING:
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
 
 _INITS = ("first", "sum", "mean")
 _COLUMNS = "{:<9} {:<8} {:>9} {:>9} {:>9} {:>13}"
+_WORDS_NAMED = 20
+_NUMBER = re.compile(r"[-+]?\d[\d.]*(?:e[-+]?\d+)?%?")
+# Between the columns of a word list: a mark, or the space after or before a number.
+_COLUMN_MARKS = re.compile(r"[\t,;|]|^\d+[.)]? +|:? +(?=[\d.,]+$)")
 
 
 class _Prior(click.ParamType):  # type: ignore[type-arg]
@@ -38,7 +44,7 @@ class _Prior(click.ParamType):  # type: ignore[type-arg]
 @click.command(context_settings={"show_default": True})
 @click.argument("files", nargs=-1, required=True, type=TEXT_FILE)
 @model_options
-@click.option("--new-words", "words_file", type=TEXT_FILE, help="Words to add, one a line.")
+@click.option("--new-words", "words_file", type=TEXT_FILE, help="Words to add, one per line.")
 @click.option("--init", "inits", type=click.Choice(_INITS), multiple=True, default=_INITS)
 @click.option("--prior", "priors", type=_Prior(), multiple=True, default=("none", "0.5", "count"))
 @click.option(
@@ -51,6 +57,7 @@ class _Prior(click.ParamType):  # type: ignore[type-arg]
 @click.option("--corpus-tokens", type=int, help="Scale the counts up to a corpus of this size.")
 @click.option("--window", type=int, help="[default: the model's context, up to 2,048]")
 @click.option("--overlap", default=0, help="Tokens that a window shares with the one before.")
+@click.option("--bos-each-window", is_flag=True, help="Start every window with a BOS, for Gemma.")
 @click.option("--batch-size", type=int, help="[default: as many windows as hold 2,048 tokens]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
@@ -77,11 +84,12 @@ def score(
     for_words = ("inits", "priors", "sample_files", "corpus_tokens")
     if not words_file and ParameterSource.COMMANDLINE in map(source, for_words):
         raise click.UsageError("--init, --prior, --sample and --corpus-tokens need --new-words")
-    texts, sample, words = _texts(files), _texts(sample_files), _words(words_file)
+    texts, sample = _texts(files), _texts(sample_files)
+    words = _words(words_file, texts + sample) if words_file else []
     model, tokenizer = model_for_command(model_name, device)
     if words_file:
         with naming(words_file):  # Before the wait for the baseline.
-            pieces_of(words, tokenizer)
+            _warn_of_unused(pieces_of(words, tokenizer), tokenizer, texts)
         if not sample and set(priors) != {"none"}:
             click.echo(
                 "The priors count the scored text, which flatters them: see --sample.", err=True
@@ -106,13 +114,42 @@ def _texts(paths: tuple[Path, ...]) -> list[str]:
     return texts
 
 
-def _words(path: Path | None) -> list[str]:
-    if path is None:
-        return []
+def _words(path: Path, texts: list[str]) -> list[str]:
+    """One per line. A line that the texts hold is a word as it stands, whatever its marks."""
     lines = (line.strip().strip("\ufeff") for line in read_text(path).splitlines())
-    if not (words := list(filter(None, lines))):
+    rows = [(number, line, _cells(line, texts)) for number, line in enumerate(lines, 1) if line]
+    # Only a number on every line is a column: "Route 66" among plain words is a name.
+    has_counts = all(any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows if cells)
+    words: list[str] = []
+    for number, line, cells in rows:
+        named = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
+        if len(named) > 1:
+            raise ValueError(
+                f"{path}, line {number}: {line!r:.80} holds several words: put one on each line"
+            )
+        if cells:
+            words += named if named and (has_counts or named == cells or "\t" in line) else [line]
+    if not words:
         raise ValueError(f"there are no words in {path}")
     return words
+
+
+def _cells(line: str, texts: list[str]) -> list[str]:
+    cells = [cell.strip().strip('"') for cell in _COLUMN_MARKS.split(line)]
+    is_literal = cells != [line] and any(line in text for text in texts) and any(cells)
+    return [line] if is_literal else list(filter(None, cells))
+
+
+def _warn_of_unused(pieces: dict[str, list[int]], tokenizer: Any, texts: list[str]) -> None:
+    from atom_fast._adapters.tokenizers import adapted
+    from atom_fast.scoring import count_phrases
+
+    counts = [count_phrases(adapted(tokenizer).text_ids(text), pieces.values()) for text in texts]
+    unused = [word for word, *found in zip(pieces, *counts, strict=True) if not any(found)]
+    if unused:
+        named = ", ".join(f"{word!r:.40}" for word in unused[:_WORDS_NAMED])
+        more = f" and {len(unused) - _WORDS_NAMED:,} more" * (len(unused) > _WORDS_NAMED)
+        warn(f"the text never has these words after a space, so they merge nothing: {named}{more}")
 
 
 def _compared(scores: Iterator[tuple[Any, Any, "Score"]]) -> Iterator[dict[str, Any]]:

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from atom_fast import new_tokens, score
 from atom_fast._adapters import hub
 from atom_fast.cli import main
+from atom_fast.cli.score import _words
 
 TEXT = "The harbourmaster saw a ferryboat.\nThe café closed."
 
@@ -69,6 +70,8 @@ def test_files_as_people_save_them(encoding):
         ("text", b"", "there is no text in text"),
         ("text", b"a\n\xe9", "text, line 2: not UTF-8"),
         ("words", b"\n\n", "there are no words in words"),
+        ("words", b"\nharbourmaster, ferryboat", "words, line 2: 'harbourmaster, ferryboat' holds"),
+        ("words", b"ferryboat\tnoun\t9", "words, line 1: 'ferryboat\\tnoun\\t9' holds several"),
         ("words", b"ferryboat\nthe", "words: the word 'the' is already one token"),
     ],
 )
@@ -77,3 +80,30 @@ def test_one_clear_line(name, content, message):
     result = run("text", "--new-words", "words")
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith(f"Error: {message}")
+
+
+@pytest.mark.parametrize(
+    "form", ["{}\t9", "{},9", '"{}";0.25', "     12 {}", "1. {}", "{}: 1,200", "{},", '"{}"']
+)
+def test_a_count_or_quotes_beside_a_word_are_dropped(form):
+    Path("words").write_text("\n".join(map(form.format, ["harbourmaster", "ferryboat"])))
+    assert _words(Path("words"), [TEXT]) == ["harbourmaster", "ferryboat"]
+
+
+def test_a_line_that_the_text_holds_is_taken_as_it_is():
+    Path("words").write_text("however, the\nRoute 66\n1,000\nBoeing 747")
+    found = _words(Path("words"), ["On Route 66, however, the"])
+    assert found == ["however, the", "Route 66", "1,000", "Boeing 747"]
+
+
+@pytest.mark.filterwarnings("always")
+def test_words_that_never_occur_are_named():
+    Path("words").write_text("ferryboat\t9\nlighthouses\t3\n")
+    result = run("text", "--new-words", "words", "--init", "mean", "--prior", "none")
+    assert result.stderr.endswith("so they merge nothing: 'lighthouses'\n")
+    assert result.stdout.split()[-1] == "1"
+
+
+def test_a_bos_in_each_window(loaded):
+    report = json.loads(run("text", "--json", "--window", "4", "--bos-each-window").stdout)
+    assert report["baseline"]["nats"] == score(*loaded, TEXT, window=4, bos_each_window=True).nats
