@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 _INITS = ("first", "sum", "mean")
 _COLUMNS = "{:<9} {:<8} {:>9} {:>9} {:>9} {:>13}"
 _WORDS_NAMED = 20
-_NUMBER = re.compile(r"[-+]?\d[\d.]*(?:e[-+]?\d+)?%?")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?%?")
+_MARK = re.compile(r"[\t;|]|(?<!\d),|,(?!\d{3})")  # but not the comma of 1,000
 # Between the columns of a word list: a mark, or the space after or before a number.
-_COLUMN_MARKS = re.compile(r"[\t,;|]|^\d+[.)]? +|:? +(?=[\d.,]+$)")
+_COLUMN_MARKS = re.compile(rf"{_MARK.pattern}|^\d+[.)]? +|:? +(?=[\d.,]+$)")
 
 
 class _Prior(click.ParamType):  # type: ignore[type-arg]
@@ -118,8 +119,8 @@ def _words(path: Path, texts: list[str]) -> list[str]:
     """One per line. A line that the texts hold is a word as it stands, whatever its marks."""
     lines = (line.strip().strip("\ufeff") for line in read_text(path).splitlines())
     rows = [(number, line, _cells(line, texts)) for number, line in enumerate(lines, 1) if line]
-    # Only a number on every line is a column: "Route 66" among plain words is a name.
-    has_counts = all(any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows if cells)
+    # After a mere space, a number is a count only if most lines have one: "Route 66" is a name.
+    has_counts = 2 * sum(any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows) > len(rows)
     words: list[str] = []
     for number, line, cells in rows:
         named = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
@@ -127,8 +128,10 @@ def _words(path: Path, texts: list[str]) -> list[str]:
             raise ValueError(
                 f"{path}, line {number}: {line!r:.80} holds several words: put one on each line"
             )
-        if cells:
-            words += named if named and (has_counts or named == cells or "\t" in line) else [line]
+        if named:
+            words += named if has_counts or named == cells or _MARK.search(line) else [line]
+        else:
+            words += cells[:1]  # The word is itself a number.
     if not words:
         raise ValueError(f"there are no words in {path}")
     return words

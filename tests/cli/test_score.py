@@ -90,6 +90,11 @@ def test_a_count_or_quotes_beside_a_word_are_dropped(form):
     assert _words(Path("words"), [TEXT]) == ["harbourmaster", "ferryboat"]
 
 
+def test_a_title_does_not_hide_the_counts():
+    Path("words").write_text("Harbour report\n\nferryboat,9E+00\n,")
+    assert _words(Path("words"), [TEXT]) == ["Harbour report", "ferryboat"]
+
+
 def test_a_line_that_the_text_holds_is_taken_as_it_is():
     Path("words").write_text("however, the\nRoute 66\n1,000\nBoeing 747")
     found = _words(Path("words"), ["On Route 66, however, the"])
