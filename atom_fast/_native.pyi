@@ -127,11 +127,20 @@ def token_nats(
 class Network:
     is_empty: bool
     def __init__(
-        self, states: int, start: int, edges: array[int], jumps: array[int], calls: array[int], /
+        self,
+        states: int,
+        start: int,
+        edges: array[int],
+        jumps: array[int],
+        calls: array[int],
+        token_edges: array[int],
+        /,
     ) -> None: ...
 
 class TokenTable:
-    def __init__(self, tokens: Sequence[bytes | None], eos_ids: Sequence[int], /) -> None: ...
+    def __init__(
+        self, tokens: Sequence[bytes | None], eos_ids: Sequence[int], named_ids: Sequence[int], /
+    ) -> None: ...
 
 class GrammarWalk:
     def __init__(
@@ -143,4 +152,5 @@ class GrammarWalk:
     def fork(self) -> GrammarWalk: ...
     def is_sentence(self) -> bool: ...
     def next_bytes(self) -> bytes: ...
+    def next_token_forms(self) -> list[tuple[int, bool]]: ...
     def cache_bytes(self) -> int: ...

@@ -22,8 +22,11 @@ _TO_LATIN_1: dict[int, int] = {
 }
 
 
-def token_texts(tokenizer: Any) -> tuple[_Texts, _Texts]:
-    """What each id decodes to later in an output, and as its first token."""
+def token_texts(tokenizer: Any) -> tuple[_Texts, _Texts, dict[int, str]]:
+    """What each id decodes to later in an output and as its first token, and some ids' names.
+
+    Special and added tokens have names.
+    """
     backend = _backend_of(tokenizer)
     if backend.decoder is None:
         _refuse(tokenizer, "it has no decoder, so it puts a space between any two tokens")
@@ -31,13 +34,15 @@ def token_texts(tokenizer: Any) -> tuple[_Texts, _Texts]:
     added = backend.get_added_tokens_decoder()
     pieces = _pieces(backend, added)
     special = [token for token, each in added.items() if each.special]
+    names = {token: each.content for token, each in added.items()}
     for token in (*special, *tokenizer.all_special_ids, *_unknown_ids(backend)):
-        if token is not None and token < len(pieces):
+        if token is not None and token < len(pieces) and (piece := pieces[token]) is not None:
+            names.setdefault(token, piece)
             pieces[token] = None
     later, first = _decoded(tokenizer, pieces, steps)
     spread = range(0, len(pieces), len(pieces) // _CHECKED_TOKENS + 1)
     _check(tokenizer, later, first, [*spread, *added])
-    return later, first
+    return later, first, names
 
 
 def fingerprint(tokenizer: Any) -> object:

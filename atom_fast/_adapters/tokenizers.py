@@ -17,6 +17,7 @@ class TokenTexts(NamedTuple):
     markers: tuple[int, ...]  # Ids that add no text, and may only follow a whole character.
     eos_id: int | None
     pad_id: int | None
+    names: dict[int, str]  # Of special and added tokens.
 
 
 ID_STREAM = TokenTexts(
@@ -25,6 +26,7 @@ ID_STREAM = TokenTexts(
     markers=tuple(range(259, 265)),
     eos_id=258,
     pad_id=256,
+    names={},
 )
 
 
@@ -146,9 +148,9 @@ class _HuggingFace:
         return () if ids is None else (ids,) if isinstance(ids, int) else tuple(map(int, ids))
 
     def token_texts(self) -> TokenTexts:
-        later, first = decoders.token_texts(self._tokenizer)
+        later, first, names = decoders.token_texts(self._tokenizer)
         return TokenTexts(
-            later, first, (), self._tokenizer.eos_token_id, self._tokenizer.pad_token_id
+            later, first, (), self._tokenizer.eos_token_id, self._tokenizer.pad_token_id, names
         )
 
     def fingerprint(self) -> object:

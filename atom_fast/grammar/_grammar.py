@@ -90,7 +90,7 @@ def _compiled(cls: type[Grammar], *recipe: Any) -> Grammar:
 
 
 def _ebnf_engine(text: str, vocabulary: Vocabulary, start: str, cache_bytes: int) -> Engine:
-    network = compile_network(gbnf.parse(text, start))
+    network = compile_network(gbnf.parse(text, start), vocabulary)
     return _native.GrammarWalk(network, *vocabulary._tables, cache_bytes)
 
 

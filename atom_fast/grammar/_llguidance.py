@@ -169,6 +169,9 @@ class GuidedWalk:
     def next_bytes(self) -> bytes:
         return bytes(np.flatnonzero(unpack_bits(self._mask())[self._alphabet.byte_ids]).tolist())
 
+    def next_token_forms(self) -> list[tuple[int, bool]]:
+        return []
+
     def _take(self, token: int) -> bool:
         return bool(self._ask(lambda matcher: matcher.try_consume_tokens([token])))
 

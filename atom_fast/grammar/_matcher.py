@@ -9,9 +9,11 @@ from atom_fast._base.bitmask import set_bits, words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.grammar._vocabulary import Vocabulary
 
+_FORMS_SHOWN = 5  # In an error message.
+
 
 class Engine(Protocol):
-    """Knows only tokens that are text."""
+    """Is never given EOS or a marker."""
 
     def fill(self, address: int, /) -> bool:
         """Writes the mask's words, EOS included. Returns whether any bit is set."""
@@ -28,6 +30,9 @@ class Engine(Protocol):
     def next_bytes(self) -> bytes:
         """Those that may come next, as far as the engine can tell."""
 
+    def next_token_forms(self) -> list[tuple[int, bool]]:
+        """Those that may come next: an id, and whether it is negated."""
+
 
 class Matcher:
     """Follows one output, a token at a time. `Grammar.matcher` makes one."""
@@ -35,6 +40,7 @@ class Matcher:
     def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
         self._engine, self._vocabulary = engine, vocabulary
         self._texts, self._eos_ids = vocabulary.tokens, vocabulary.eos_ids
+        self._kept_from_engine = frozenset((*self._eos_ids, *vocabulary._markers))
         self._shape = (words_for(len(self._texts)),)
         self._tokens: list[int] = []
         self._is_finished = False
@@ -77,12 +83,12 @@ class Matcher:
         token = operator.index(token)
         if not 0 <= token < len(self._texts):
             raise GrammarError(f"token {token} is outside the vocabulary of {len(self._texts):,}")
-        if self._texts[token] is not None:
+        if token not in self._kept_from_engine:
             is_allowed = not self._is_finished and self._engine.accept(token)
         elif token in self._eos_ids:
             is_allowed = self._is_finished = self._engine.is_sentence()
         else:
-            is_allowed = token in self._vocabulary._markers and self._ends_a_character()
+            is_allowed = self._ends_a_character()
         if not is_allowed:
             raise self._refusal(token)
         self._tokens.append(token)
@@ -93,7 +99,9 @@ class Matcher:
         if not 0 <= count <= len(self._tokens):
             raise ValueError(f"cannot roll back {count} tokens: {len(self._tokens)} were accepted")
         kept = len(self._tokens) - count
-        self._engine.rollback(sum(self._texts[token] is not None for token in self._tokens[kept:]))
+        self._engine.rollback(
+            sum(each not in self._kept_from_engine for each in self._tokens[kept:])
+        )
         del self._tokens[kept:]
         self._is_finished = kept > 0 and self._tokens[-1] in self._eos_ids
 
@@ -120,24 +128,38 @@ class Matcher:
         return out
 
     def _ends_a_character(self) -> bool:
-        """For the id stream, where a token below 256 is that byte and the text is UTF-8 so far."""
+        """For the id stream, where a token below 256 is that byte."""
         for length, token in enumerate(reversed(self._tokens[-4:]), 1):
-            if not 0x80 <= token < 0xC0:
-                return token < 256 and length == 1 + sum(token >= x for x in (0xC0, 0xE0, 0xF0))
+            if not 0x80 <= token < 256:
+                return token < 0x80 and length == 1
+            if token >= 0xC0:  # Token forms can take bytes that are not UTF-8.
+                text = bytes(self._tokens[-length:]).decode(errors="surrogateescape")
+                return len(text) == 1 < length
         return False
 
     def _refusal(self, token: int) -> GrammarError:
         text = self._texts[token]
-        meaning = "EOS" if token in self._eos_ids else "no text" if text is None else repr(text)
         starts_well = text and not self._is_finished and text[0] in self._engine.next_bytes()
         reason = "only its start fits the grammar" if starts_well else self._expected()
-        return GrammarError(f"token {token} ({meaning:.80}) is not allowed: {reason}")
+        return GrammarError(f"token {self._described(token)} is not allowed: {reason}")
+
+    def _described(self, token: int) -> str:
+        text = self._texts[token]
+        shown = self._vocabulary._names.get(token) if text is None else text
+        meaning = "EOS" if token in self._eos_ids else "no text" if shown is None else repr(shown)
+        return f"{token} ({meaning:.80})"
 
     def _expected(self) -> str:
         if self._is_finished:
             return "the output has ended, so only EOS may follow"
-        text = b"".join(self._texts[token] or b"" for token in self._tokens[-40:])[-40:]
+        names = self._vocabulary._names
+        texts = (self._texts[each] or names.get(each, "").encode() for each in self._tokens[-40:])
+        text = b"".join(texts)[-40:]
         place = f"after {text.decode(errors='replace')!r}" if text else "at the start"
         following = self._engine.next_bytes()
-        options = [f"a byte of {following!r:.120}"] * bool(following) + ["EOS"] * self.can_stop
+        options = [f"a byte of {following!r:.120}"] * bool(following)
+        forms = sorted(set(self._engine.next_token_forms()))
+        for token, is_negated in forms[:_FORMS_SHOWN]:
+            options.append(f"{'any token but' if is_negated else 'token'} {self._described(token)}")
+        options += ["further tokens"] * (len(forms) > _FORMS_SHOWN) + ["EOS"] * self.can_stop
         return f"{place} the grammar needs {' or '.join(options) or 'other text'}"

@@ -1,12 +1,23 @@
-"""Lowers parsed rules to a network of states, joined by byte ranges, jumps and calls."""
+"""Lowers parsed rules to a network of states, joined by byte ranges, tokens, jumps and calls."""
 
 import functools
+import itertools
 from array import array
 from collections.abc import Iterator
 
 from atom_fast import _native
+from atom_fast.grammar._vocabulary import Vocabulary
 from atom_fast.reference import gbnf
-from atom_fast.reference.gbnf import Characters, Choice, Literal, Node, Reference, Repeat, Sequence
+from atom_fast.reference.gbnf import (
+    Characters,
+    Choice,
+    Literal,
+    Node,
+    Reference,
+    Repeat,
+    Sequence,
+    Token,
+)
 
 _RETURN = 0  # The state in which every rule ends.
 _LAST_OF_EACH_LENGTH = (0x7F, 0x7FF, 0xFFFF)
@@ -14,13 +25,15 @@ _LAST_OF_EACH_LENGTH = (0x7F, 0x7FF, 0xFFFF)
 _ByteRanges = tuple[tuple[int, int], ...]
 
 
-def compile_network(rules: gbnf.Rules) -> _native.Network:
-    builder = _Builder(rules)
+def compile_network(rules: gbnf.Rules, vocabulary: Vocabulary) -> _native.Network:
+    builder = _Builder(rules, vocabulary)
     start = builder.rule(rules.start)
     while builder.unbuilt:
         node, state = builder.unbuilt.pop()
         builder.jumps.extend((state, builder.build(node, _RETURN)))
-    network = _native.Network(builder.states, start, builder.edges, builder.jumps, builder.calls)
+    network = _native.Network(
+        builder.states, start, builder.edges, builder.jumps, builder.calls, builder.token_edges
+    )
     if network.is_empty:
         raise rules.empty_language()
     return network
@@ -49,8 +62,11 @@ def _sequences_of(first: int, last: int) -> tuple[_ByteRanges, ...]:
 class _Builder:
     """Builds backwards: each node is given the state that follows it, and returns its first."""
 
-    def __init__(self, rules: gbnf.Rules) -> None:
+    def __init__(self, rules: gbnf.Rules, vocabulary: Vocabulary) -> None:
         self._rules = rules
+        self._token_ids = rules.token_ids(vocabulary)
+        # Two are enough to tell whether a negation leaves any token.
+        self._some_negatable = set(itertools.islice(vocabulary._negatable_ids(), 2))
         self._rule_states: dict[str, int] = {}
         self._class_states: dict[Characters, int] = {}
         self.unbuilt: list[tuple[Node, int]] = []
@@ -58,6 +74,7 @@ class _Builder:
         self.edges = array("i")  # From, first byte, last byte, to.
         self.jumps = array("i")  # From, to.
         self.calls = array("i")  # From, the first state of the rule, to.
+        self.token_edges = array("i")  # From, id, whether negated, to.
 
     def rule(self, name: str) -> int:
         if name not in self._rule_states:
@@ -79,6 +96,8 @@ class _Builder:
             return after
         if isinstance(node, Choice):
             return self._either(self._state(), [self.build(each, after) for each in node.options])
+        if isinstance(node, Token):
+            return self._token(node, after)
         return self._repeat(node, after)
 
     def _state(self) -> int:
@@ -102,6 +121,12 @@ class _Builder:
         if after == _RETURN:  # The rule may as well end in its caller's place.
             return rule
         self.calls.extend((state := self._state(), rule, after))
+        return state
+
+    def _token(self, node: Token, after: int) -> int:
+        state, token = self._state(), self._token_ids[node]
+        if not node.is_negated or self._some_negatable - {token}:
+            self.token_edges.extend((state, token, node.is_negated, after))
         return state
 
     def _characters(self, node: Characters, after: int) -> int:

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, SupportsIndex
 
 from atom_fast import _native
@@ -26,6 +26,7 @@ class Vocabulary(PickledByName):
         "_eos_ids",
         "_first_tokens",
         "_markers",
+        "_names",
         "_pad_id",
         "_tables",
         "_tokens",
@@ -44,7 +45,7 @@ class Vocabulary(PickledByName):
         """
         if size is not None and not 0 < operator.index(size) <= MAX_TOKENS:
             raise GrammarError(f"size must be from 1 to {MAX_TOKENS:,}, not {size}")
-        tokens, first, markers, own_eos, pad_id = adapted(tokenizer).token_texts()
+        tokens, first, markers, own_eos, pad_id, names = adapted(tokenizer).token_texts()
         if eos_ids is None and own_eos is None:
             raise GrammarError(
                 "the tokenizer has no EOS: give eos_ids to Vocabulary.from_tokenizer"
@@ -58,13 +59,14 @@ class Vocabulary(PickledByName):
             first and first[:size] + unused,
             markers,
             pad_id,
+            names,
         )
 
     @classmethod
     def atom_stream(cls) -> "Vocabulary":
         """`AtomTokenizer`'s 266 ids. A marker adds no text, and may only follow a character."""
-        tokens, first, markers, eos_id, pad_id = ID_STREAM
-        return _built(cls, tokens, eos_id, first, markers, pad_id)
+        tokens, first, markers, eos_id, pad_id, names = ID_STREAM
+        return _built(cls, tokens, eos_id, first, markers, pad_id, names)
 
     @property
     def tokens(self) -> _Texts:
@@ -87,6 +89,7 @@ class Vocabulary(PickledByName):
             "first_tokens": None if self._first_tokens is self._tokens else self._first_tokens,
             "markers": self._markers,
             "pad_id": self._pad_id,
+            "names": self._names,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -102,6 +105,7 @@ class Vocabulary(PickledByName):
         first_tokens: Iterable[bytes | None] | None = None,
         markers: tuple[int, ...] = (),
         pad_id: int | None = None,
+        names: Mapping[int, str] | None = None,
     ) -> None:
         eos = self._eos_ids = _distinct_ids(eos_ids)
         later = self._tokens = _checked(tokens, eos)
@@ -110,8 +114,17 @@ class Vocabulary(PickledByName):
         self._first_tokens = later if first == later else first
         self._markers = tuple(each for each in markers if each < len(later) and each not in eos)
         self._pad_id = pad_id
-        table = _native.TokenTable(later, eos)
-        self._tables = (table if first == later else _native.TokenTable(first, eos), table)
+        # Of special and added tokens. The first release's pickles have none.
+        self._names = {token: name for token, name in (names or {}).items() if token < len(later)}
+        named = list(self._names)
+        table = _native.TokenTable(later, eos, named)
+        self._tables = (table if first == later else _native.TokenTable(first, eos, named), table)
+
+    def _negatable_ids(self) -> Iterator[int]:
+        """Those that a grammar's `!` chooses from."""
+        for token, text in enumerate(self._tokens):
+            if text is not None or (token in self._names and token not in self._eos_ids):
+                yield token
 
 
 _KNOWN: dict[int, tuple[object, Vocabulary]] = {}

@@ -1,7 +1,7 @@
 """Parses GBNF, llama.cpp's EBNF, into trees over code points. The matcher and its twin share it."""
 
 import re
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 from atom_fast._base.errors import GrammarError
 
@@ -22,6 +22,13 @@ class Characters(NamedTuple):
     ranges: tuple[tuple[int, int], ...]  # Inclusive, in order, apart, and with no surrogate.
 
 
+class Token(NamedTuple):
+    """One whole token: the one with this id or this text, or if negated any other."""
+
+    key: int | str
+    is_negated: bool
+
+
 class Reference(NamedTuple):
     name: str
 
@@ -40,11 +47,13 @@ class Repeat(NamedTuple):
     most: int | None
 
 
-Node = Literal | Characters | Reference | Sequence | Choice | Repeat
+Node = Literal | Characters | Token | Reference | Sequence | Choice | Repeat
 
 _GAP = re.compile(r"\s*(?:#[^\n]*\s*)*")
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _COUNTS = re.compile(r"\{\s*([0-9]*)\s*(,?)\s*([0-9]*)\s*\}")
+_TOKEN = re.compile(r"(!?)(<[^>\n]*>)")
+_TOKEN_ID = re.compile(r"<\[0*([0-9]{1,12})\]>")
 _UNESCAPED = re.compile(r'[^"\\]*')
 _RULE_ON_A_LINE = re.compile(r"\n[ \t]*[A-Za-z0-9_-]+[ \t]*::=")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
@@ -52,9 +61,21 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _SHORTHANDS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _HINTS = {
     "'": ": literals take double quotes",
-    **dict.fromkeys("<!", ": a grammar describes text, and cannot name tokens"),
     **dict.fromkeys(":=", ": a rule is written name ::= ..."),
 }
+
+
+class Vocabulary(Protocol):
+    """What the references read of an `atom_fast.Vocabulary`."""
+
+    _first_tokens: tuple[bytes | None, ...]
+    _markers: tuple[int, ...]
+    _names: dict[int, str]
+
+    @property
+    def tokens(self) -> tuple[bytes | None, ...]: ...
+    @property
+    def eos_ids(self) -> tuple[int, ...]: ...
 
 
 class Rules(dict[str, Node]):
@@ -63,6 +84,19 @@ class Rules(dict[str, Node]):
     text: str
     start: str
     start_position: int
+    token_positions: dict[Token, int]  # Of each form's first use.
+
+    def token_ids(self, vocabulary: Vocabulary) -> dict[Token, int]:
+        """The id that each token form names."""
+        names = {form.key for form in self.token_positions if isinstance(form.key, str)}
+        bearers = _ids_called(names, vocabulary)
+        ids = {}
+        for form, position in self.token_positions.items():
+            found = sorted(bearers[form.key]) if isinstance(form.key, str) else [form.key]
+            if cause := _objection(form, found, vocabulary):
+                raise _error_at(self.text, position, cause)
+            ids[form] = found[0]
+        return ids
 
     def empty_language(self) -> GrammarError:
         cause = f"the language is empty: no text completes the rule {self.start!r}"
@@ -83,6 +117,34 @@ def _error_at(text: str, position: int, cause: str) -> GrammarError:
     error = GrammarError(f"line {line}, column {column}: {cause}")
     error.line, error.column = line, column
     return error
+
+
+def _ids_called(names: set[str], vocabulary: Vocabulary) -> dict[str, set[int]]:
+    by_text: dict[bytes | None, set[int]] = {name.encode(): set() for name in names}
+    for token, text in enumerate(vocabulary.tokens if names else ()):
+        if text in by_text:
+            by_text[text].add(token)
+    ids = {name: by_text[name.encode()] for name in names}
+    for token, name in vocabulary._names.items():
+        if name in ids:
+            ids[name].add(token)
+    return ids
+
+
+def _objection(form: Token, ids: list[int], vocabulary: Vocabulary) -> str | None:
+    """Why `form`, which names `ids`, cannot be used."""
+    if not ids:
+        return f"no token is {form.key!r:.80}: put text in double quotes, or give an id as <[id]>"
+    if len(ids) > 1:
+        return f"{form.key!r:.80} is each of the tokens {ids!s:.80}: choose one with <[id]>"
+    (token,) = ids
+    if token >= len(vocabulary.tokens):
+        return f"token {token} is outside the vocabulary of {len(vocabulary.tokens):,}"
+    if token in vocabulary.eos_ids and not form.is_negated:
+        return f"token {token} is EOS, which follows every sentence: leave it out"
+    if token in vocabulary._markers and not form.is_negated:
+        return f"token {token} is a boundary marker, which may follow any character: leave it out"
+    return None
 
 
 def _characters(ranges: list[tuple[int, int]], *, negated: bool) -> Characters:
@@ -107,6 +169,7 @@ class _Parser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._first_uses: dict[str, int] = {}
+        self._token_positions: dict[Token, int] = {}
         self._size = 0
 
     def rules(self, start: str) -> Rules:
@@ -132,6 +195,7 @@ class _Parser:
         if start not in rules:
             self._fail(f"undefined start rule {start!r:.80}", 0)
         rules.text, rules.start, rules.start_position = self._text, start, positions[start]
+        rules.token_positions = self._token_positions
         return rules
 
     def _fail(self, cause: str, position: int | None = None) -> NoReturn:
@@ -212,6 +276,8 @@ class _Parser:
             self._at = name.end()
             self._first_uses.setdefault(name[0], start)
             return Reference(name[0]), depth
+        if first in "<!":
+            return self._token(), depth
         if first in "*+?{":
             self._fail(f"{first!r} has nothing before it to repeat")
         if first not in '"[.(':
@@ -230,6 +296,20 @@ class _Parser:
             self._fail("the group is never closed: expected ')'", start)
         self._at += 1
         return group
+
+    def _token(self) -> Token:
+        found = _TOKEN.match(self._text, self._at)
+        if not found and self._text.startswith(("<", "!<"), self._at):
+            self._fail("the token is never closed: expected '>'")
+        if not found:
+            self._fail("'!' goes directly before a token, as in !<name> or !<[id]>")
+        number = _TOKEN_ID.fullmatch(found[2])
+        if not number and found[2].startswith("<["):
+            self._fail(f"expected a token's id, as in <[1000]>, but found {self._upcoming()}")
+        form = Token(int(number[1]) if number else found[2], is_negated=bool(found[1]))
+        self._token_positions.setdefault(form, self._at)
+        self._at = found.end()
+        return form
 
     def _literal(self, start: int) -> Literal:
         parts = []

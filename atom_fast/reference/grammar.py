@@ -1,23 +1,24 @@
 """Which tokens a grammar allows, by Earley's recogniser over code points.
 
 The rules become plain productions, less those that no text completes. Every item of a row can then
-lead to a sentence, so a text can be completed exactly when its row has an item.
+lead to a sentence, so a text can be completed exactly when its row has an item. A token
+form reads a whole token between two characters, so an output may have several readings at once.
 """
 
 import copy
 import itertools
 import operator
 from collections import defaultdict
-from typing import NamedTuple, Protocol, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 
 from atom_fast._base.errors import GrammarError
 from atom_fast.reference import gbnf
-from atom_fast.reference.gbnf import Characters
+from atom_fast.reference.gbnf import Characters, Token, Vocabulary
 
-Symbol = str | Characters  # A rule's name, or one character of a class.
+Symbol = str | Characters | Token  # A rule's name, one character of a class, or a token by id.
 Productions = dict[str, list[tuple[Symbol, ...]]]
 
 SENTENCE = "<sentence>"  # No rule of a grammar can have this name.
@@ -31,19 +32,7 @@ UTF8 = {
 }
 
 
-class Vocabulary(Protocol):
-    """What is read here of an `atom_fast.Vocabulary`."""
-
-    _first_tokens: tuple[bytes | None, ...]
-    _markers: tuple[int, ...]
-
-    @property
-    def tokens(self) -> tuple[bytes | None, ...]: ...
-    @property
-    def eos_ids(self) -> tuple[int, ...]: ...
-
-
-def productions_of(rules: gbnf.Rules) -> Productions:
+def productions_of(rules: gbnf.Rules, token_ids: dict[Token, int]) -> Productions:
     """Gives each choice and repetition a rule of its own."""
     productions: Productions = {SENTENCE: [(rules.start,)]}
     names = (f"<{number}>" for number in itertools.count())
@@ -55,6 +44,8 @@ def productions_of(rules: gbnf.Rules) -> Productions:
     def symbols(node: gbnf.Node) -> tuple[Symbol, ...]:
         if isinstance(node, Characters):
             return (node,)
+        if isinstance(node, Token):
+            return (Token(token_ids[node], node.is_negated),)
         if isinstance(node, gbnf.Literal):
             return tuple(Characters(((code, code),)) for code in map(ord, node.text))
         if isinstance(node, gbnf.Reference):
@@ -104,6 +95,19 @@ def code_points(start: bytes) -> tuple[range, bool]:
     return range(0), False
 
 
+def ends_a_character(data: bytes) -> bool:
+    """Whether the last bytes are the whole of one, whatever came before them."""
+    last = data.decode(errors="surrogateescape")[-1:]
+    return bool(last) and not "\ud800" <= last <= "\udfff"
+
+
+def fits(form: Token, token: int, vocabulary: Vocabulary) -> bool:
+    if not form.is_negated:
+        return token == form.key
+    is_in_use = vocabulary.tokens[token] is not None or token in vocabulary._names
+    return token != form.key and is_in_use and token not in vocabulary.eos_ids
+
+
 class Item(NamedTuple):
     """Production `number` of `rule` began at the row `origin`, and has read `dot` symbols."""
 
@@ -133,6 +137,26 @@ class Row:
             for item in items
         ]
 
+    def scan_token(self, token: int, vocabulary: Vocabulary) -> list[Item]:
+        """The items that can read `token` by its id, once they have."""
+        return [
+            item.advanced()
+            for symbol, items in self.waiting.items()
+            if isinstance(symbol, Token) and fits(symbol, token, vocabulary)
+            for item in items
+        ]
+
+    def joined(self, other: "Row") -> "Row":
+        """A row with the items of both. They keep their origins."""
+        row = Row()
+        row.is_sentence = self.is_sentence or other.is_sentence
+        for symbol, items in (*self.waiting.items(), *other.waiting.items()):
+            row.waiting[symbol] = list(dict.fromkeys(row.waiting[symbol] + items))
+        return row
+
+
+Readings = dict[bytes, Row]  # By the bytes of an unfinished character, which may be none.
+
 
 class Grammar:
     """The twin of `atom_fast.Grammar`, with no cache and no limit on its work."""
@@ -140,14 +164,16 @@ class Grammar:
     def __init__(self, text: str, vocabulary: Vocabulary, start: str = "root") -> None:
         self.vocabulary = vocabulary
         rules = gbnf.parse(text, start)
-        productions = productions_of(rules)
-        classes: set[Symbol] = {
+        productions = productions_of(rules, rules.token_ids(vocabulary))
+        ids = range(len(vocabulary.tokens))
+        readable: set[Symbol] = {
             symbol
             for bodies in productions.values()
             for symbol in itertools.chain(*bodies)
-            if isinstance(symbol, Characters) and symbol.ranges
+            if (isinstance(symbol, Characters) and symbol.ranges)
+            or (isinstance(symbol, Token) and any(fits(symbol, each, vocabulary) for each in ids))
         }
-        productive = derivable_from(classes, productions)
+        productive = derivable_from(readable, productions)
         if SENTENCE not in productive:
             raise rules.empty_language()
         self._productions = {
@@ -196,19 +222,30 @@ class Grammar:
                 row, partial = self._filled(Row(), items), b""
         return row, partial
 
+    def _read_token(self, readings: Readings, token: int, text: bytes | None) -> Readings:
+        """Every way to go on: by the token's bytes, and between characters by its id."""
+        ways = [
+            self._read(row, partial + text) for partial, row in readings.items() if text is not None
+        ]
+        if b"" in readings and (items := readings[b""].scan_token(token, self.vocabulary)):
+            ways.append((self._filled(Row(), items), b""))
+        after: Readings = {}
+        for row, partial in filter(None, ways):
+            after[partial] = after[partial].joined(row) if partial in after else row
+        return after
+
 
 class Place(NamedTuple):
     """Where an output stands after some tokens."""
 
-    row: Row
-    partial: bytes = b""
-    has_begun: bool = False  # Some token was text, even if empty.
-    just_ended_a_character: bool = False
+    readings: Readings
+    has_begun: bool = False  # The grammar has read a token, even an empty one.
+    last_bytes: bytes = b""  # Up to four, since the last token that had none.
     is_finished: bool = False
 
     @property
     def is_sentence(self) -> bool:
-        return self.row.is_sentence and not self.partial
+        return b"" in self.readings and self.readings[b""].is_sentence
 
 
 class Matcher:
@@ -216,7 +253,7 @@ class Matcher:
 
     def __init__(self, grammar: Grammar, first_row: Row) -> None:
         self._grammar, self._size = grammar, len(grammar.vocabulary.tokens)
-        self._places = [Place(first_row)]
+        self._places = [Place({b"": first_row})]
 
     @property
     def can_stop(self) -> bool:
@@ -267,12 +304,8 @@ class Matcher:
         if place.is_finished:
             return None
         if token in vocabulary._markers:
-            is_allowed = place.just_ended_a_character
-            return place._replace(just_ended_a_character=False) if is_allowed else None
+            return place._replace(last_bytes=b"") if ends_a_character(place.last_bytes) else None
         text = (vocabulary.tokens if place.has_begun else vocabulary._first_tokens)[token]
-        if text is None or (read := self._grammar._read(place.row, place.partial + text)) is None:
-            return None
-        row, partial = read
-        return Place(
-            row, partial, has_begun=True, just_ended_a_character=bool(text) and not partial
-        )
+        readings = self._grammar._read_token(place.readings, token, text)
+        last_bytes = (place.last_bytes + text)[-4:] if text else b""
+        return Place(readings, has_begun=True, last_bytes=last_bytes) if readings else None

@@ -23,12 +23,13 @@ void for_each_record(const py::buffer& buffer, py::ssize_t width, Take take) {
 }
 
 std::shared_ptr<Network> make_network(int states, int start, const py::buffer& edges,
-                                      const py::buffer& jumps, const py::buffer& calls) {
+                                      const py::buffer& jumps, const py::buffer& calls,
+                                      const py::buffer& token_edges) {
   const auto state = [states](int value) {
     if (value < 0 || value >= states) throw py::value_error("no such state");
     return value;
   };
-  Blueprint blueprint{static_cast<std::size_t>(states), state(start), {}, {}, {}};
+  Blueprint blueprint{static_cast<std::size_t>(states), state(start), {}, {}, {}, {}};
   for_each_record(edges, 4, [&](const int* edge) {
     const std::uint8_t first = edge[1], last = edge[2];
     if (first > last) throw py::value_error("an edge is reversed");
@@ -39,6 +40,10 @@ std::shared_ptr<Network> make_network(int states, int start, const py::buffer& e
   });
   for_each_record(calls, 3, [&](const int* call) {
     blueprint.calls.push_back({state(call[0]), {state(call[1]), state(call[2])}});
+  });
+  for_each_record(token_edges, 4, [&](const int* edge) {
+    const std::uint32_t token = edge[1];
+    blueprint.token_edges.push_back({state(edge[0]), {token, edge[2] != 0, state(edge[3])}});
   });
   const WithoutGil unlocked;
   return std::make_shared<Network>(std::move(blueprint));
@@ -60,9 +65,10 @@ void bind_grammar(py::module_& module) {
       .def(py::init(&make_network))
       .def_readonly("is_empty", &Network::is_empty);
   py::class_<TokenTable, std::shared_ptr<TokenTable>>(module, "TokenTable")
-      .def(py::init([](decltype(TokenTable::texts) texts, std::vector<std::uint32_t> eos_ids) {
+      .def(py::init([](decltype(TokenTable::texts) texts, std::vector<std::uint32_t> eos_ids,
+                       const std::vector<std::uint32_t>& named_ids) {
         const WithoutGil unlocked;
-        return std::make_shared<TokenTable>(std::move(texts), std::move(eos_ids));
+        return std::make_shared<TokenTable>(std::move(texts), std::move(eos_ids), named_ids);
       }));
 
   // A walk may wait for another thread's sweep, so none of these holds the GIL.
@@ -81,6 +87,16 @@ void bind_grammar(py::module_& module) {
       .def("fork", &Walk::fork, unlocked)
       .def("is_sentence", &Walk::is_sentence, unlocked)
       .def("cache_bytes", &Walk::cache_bytes, unlocked)
+      .def(
+          "next_token_forms",
+          [](Walk& walk) {
+            std::vector<std::pair<std::uint32_t, bool>> forms;
+            for (const TokenEdge& edge : walk.next_token_edges()) {
+              forms.emplace_back(edge.token, edge.is_negated);
+            }
+            return forms;
+          },
+          unlocked)
       .def("next_bytes", [](Walk& walk) {
         const std::string bytes = (WithoutGil(), walk.next_bytes());
         return py::bytes(bytes);

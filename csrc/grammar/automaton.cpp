@@ -45,10 +45,40 @@ bool Automaton::is_sentence(Row row) const {
   return !rows_[row].empty() && *rows_[row].first == kSentence;
 }
 
-Row Automaton::learn(Row row, std::uint8_t byte_class) {
+std::vector<TokenEdge> Automaton::token_edges(Row row) const {
+  std::vector<TokenEdge> found;
+  if (!network_->named_ids) return found;
+  for (std::uint64_t item : rows_[row]) {
+    const Run<TokenEdge> edges = network_->token_edges[high_of(item)];
+    found.insert(found.end(), edges.begin(), edges.end());
+  }
+  return found;
+}
+
+// No table keeps the answer: it is asked once for each accepted token, and never in a sweep.
+Row Automaton::next_by_id(Row row, std::uint32_t token, bool fits_negation, Row by_bytes) {
+  items_.clear();
+  for (std::uint64_t item : rows_[row]) {
+    for (const TokenEdge& edge : network_->token_edges[high_of(item)]) {
+      if (edge.is_negated ? fits_negation && token != edge.token : token == edge.token) {
+        items_.insert(pair_of(edge.to, low_of(item)));
+      }
+    }
+  }
+  if (!items_.size()) return by_bytes;
+  check_room();
+  for (std::uint64_t item : rows_[by_bytes]) items_.insert(item);
+  return row_of_items();
+}
+
+void Automaton::check_room() const {
   if (is_full()) {
     throw LimitError("the grammar is too ambiguous here: over the limit of 512 MiB of states");
   }
+}
+
+Row Automaton::learn(Row row, std::uint8_t byte_class) {
+  check_room();
   items_.clear();
   for (std::uint64_t item : rows_[row]) {
     const Run<Edge> edges = network_->edges[high_of(item)];
@@ -105,8 +135,10 @@ void Automaton::close_items() {
       items_.insert(pair_of(call.rule, ~call.rule));
       // So a rule that ends where it began need not be completed (Aycock and Horspool).
       if (network_->is_nullable[call.rule]) items_.insert(pair_of(call.to, frame));
-    } else {
+    } else if (!network_->jumps[state].empty()) {
       for (State target : network_->jumps[state]) items_.insert(pair_of(target, frame));
+    } else if (!network_->token_edges[state].empty()) {
+      readers_.push_back(item);
     }
   }
 }

@@ -36,6 +36,13 @@ class Automaton {
     return table_[row * classes_ + network_->class_of[byte]] != kDead;
   }
 
+  // Where a token leads from `row` by its id, joined with `by_bytes`, where its bytes lead.
+  // `fits_negation` says whether a negated edge may read it.
+  Row next_by_id(Row row, std::uint32_t token, bool fits_negation, Row by_bytes);
+
+  // Those that leave the row, perhaps with repeats.
+  std::vector<TokenEdge> token_edges(Row row) const;
+
   bool is_sentence(Row row) const;
 
   // Starts the count of steps that the limit on work applies to.
@@ -58,6 +65,7 @@ class Automaton {
   static constexpr Row kUnknown = -1;
 
   Row learn(Row row, std::uint8_t byte_class);
+  void check_room() const;
   Row row_of_items();
   void close_items();
   void finish_rule(Frame frame);
@@ -66,7 +74,7 @@ class Automaton {
 
   const Network* network_;
   std::size_t classes_;
-  Interner rows_;  // The items that read a byte next, in order. A sentence's have kSentence.
+  Interner rows_;  // The items that read next, in order. A sentence's have kSentence.
   // The waiters for rules of one rank, in order, as pairs of words: rule and item. They refer to
   // each other's frames as ~rule, which keeps left recursion from making a cycle.
   Interner contexts_;

@@ -15,6 +15,9 @@ std::vector<bool> can_return(const Blueprint& blueprint, bool may_read) {
   for (const auto& [from, edge] : blueprint.edges) {
     if (may_read) backwards.emplace_back(edge.to, from);
   }
+  for (const auto& [from, edge] : blueprint.token_edges) {
+    if (may_read) backwards.emplace_back(edge.to, from);
+  }
   for (const auto& [from, call] : blueprint.calls) {
     backwards.emplace_back(call.rule, from);
     backwards.emplace_back(call.to, from);
@@ -84,7 +87,12 @@ Network::Network(Blueprint blueprint) : start(blueprint.start), calls(blueprint.
   is_nullable = can_return(blueprint, false);
   erase_where(blueprint.edges, [&](const auto& edge) { return !is_alive[edge.second.to]; });
   erase_where(blueprint.jumps, [&](const auto& jump) { return !is_alive[jump.second]; });
+  erase_where(blueprint.token_edges, [&](const auto& edge) { return !is_alive[edge.second.to]; });
   jumps = {blueprint.states, blueprint.jumps};
+  token_edges = {blueprint.states, blueprint.token_edges};
+  for (const auto& [from, edge] : blueprint.token_edges) {
+    named_ids = std::max(named_ids, std::size_t{edge.token} + 1);
+  }
 
   Links before_any_byte = std::move(blueprint.jumps);
   for (const auto& [from, call] : blueprint.calls) {

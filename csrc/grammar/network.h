@@ -1,4 +1,4 @@
-// A grammar as a network of states: byte edges, jumps that read nothing, and calls of rules.
+// A grammar as a network of states: byte edges, token edges, jumps that read nothing, and calls.
 #pragma once
 
 #include <array>
@@ -48,6 +48,13 @@ struct Edge {
   State to;
 };
 
+// Reads one whole token by its id: this one, or any other.
+struct TokenEdge {
+  std::uint32_t token;
+  bool is_negated;
+  State to;
+};
+
 struct Call {
   State rule = kReturn;  // kReturn if the state makes no call.
   State to = kReturn;
@@ -58,7 +65,8 @@ struct Blueprint {
   State start;
   std::vector<std::pair<State, Edge>> edges;
   std::vector<std::pair<State, State>> jumps;
-  std::vector<std::pair<State, Call>> calls;  // A state has one call, or edges, or jumps.
+  std::vector<std::pair<State, Call>> calls;  // A state has one call, or links of one other kind.
+  std::vector<std::pair<State, TokenEdge>> token_edges;
 };
 
 // Holds only what leads on to the end of its rule, so any place that is reached can be completed.
@@ -68,11 +76,13 @@ struct Network {
   State start;
   bool is_empty;
   ByState<Edge> edges;
+  ByState<TokenEdge> token_edges;
+  std::size_t named_ids = 0;  // One past the highest id in a token edge, and 0 if there is none.
   ByState<State> jumps;
   std::vector<Call> calls;
   std::vector<bool> is_nullable;
-  // If a rule can call another before it reads a byte, its rank is no higher. Ranks are equal only
-  // for rules that are left-recursive through each other.
+  // If a rule can call another before it reads anything, its rank is no higher. Ranks are equal
+  // only for rules that are left-recursive through each other.
   std::vector<std::int32_t> rank;
   // Bytes that no edge tells apart share a class.
   std::array<std::uint8_t, 256> class_of;

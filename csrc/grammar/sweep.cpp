@@ -73,9 +73,7 @@ void sweep(const Trie& trie, Automaton& automaton, Row* path, std::uint32_t* mas
   }
 }
 
-}  // namespace
-
-Mask mask_of(Row row, Automaton& automaton, const TokenTable& table) {
+Mask allowed_by_bytes(Row row, Automaton& automaton, const TokenTable& table) {
   Mask mask(table.words() + 1);  // With room for the spare id.
   std::vector<Row> path(table.longest + 1, row);
   const int plain = plain_characters_allowed(row, automaton);
@@ -89,9 +87,35 @@ Mask mask_of(Row row, Automaton& automaton, const TokenTable& table) {
   }
   mask.pop_back();
   for (const auto& [token, twin] : table.twins) {
-    if (mask[twin / 32] >> twin % 32 & 1) allow(mask.data(), token);
+    if (is_allowed(mask.data(), twin)) allow(mask.data(), token);
   }
   for (std::uint32_t token : table.empty_tokens) allow(mask.data(), token);
+  return mask;
+}
+
+// A negation takes every text token but one, so only that one's bytes need reading.
+Mask allowed_beside(std::uint32_t token, Row row, Automaton& automaton, const TokenTable& table) {
+  Mask mask = table.negatable;
+  if (after_bytes(row, table.texts[token], automaton) == kDead) forbid(mask.data(), token);
+  return mask;
+}
+
+}  // namespace
+
+Mask mask_of(Row row, Automaton& automaton, const TokenTable& table) {
+  const std::vector<TokenEdge> edges = automaton.token_edges(row);
+  const auto negation =
+      std::find_if(edges.begin(), edges.end(), [](TokenEdge edge) { return edge.is_negated; });
+  Mask mask = negation == edges.end() ? allowed_by_bytes(row, automaton, table)
+                                      : allowed_beside(negation->token, row, automaton, table);
+  for (const TokenEdge& edge : edges) {
+    if (!edge.is_negated) {
+      allow(mask.data(), edge.token);
+    } else if (edge.token != negation->token &&
+               is_allowed(table.negatable.data(), negation->token)) {
+      allow(mask.data(), negation->token);
+    }
+  }
   if (automaton.is_sentence(row)) {
     for (std::uint32_t token : table.eos_ids) allow(mask.data(), token);
   }

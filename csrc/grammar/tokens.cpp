@@ -54,15 +54,21 @@ void fill(Trie& trie, std::vector<Entry>& entries, TokenTable& table) {
 }  // namespace
 
 TokenTable::TokenTable(std::vector<std::optional<std::string>> given,
-                       std::vector<std::uint32_t> eos)
-    : texts(std::move(given)), eos_ids(std::move(eos)) {
+                       std::vector<std::uint32_t> eos, const std::vector<std::uint32_t>& named_ids)
+    : texts(std::move(given)), eos_ids(std::move(eos)), negatable(words()) {
+  for (std::uint32_t token : named_ids) {
+    if (token >= texts.size()) throw std::invalid_argument("a named id is outside the vocabulary");
+    allow(negatable.data(), token);
+  }
   for (std::uint32_t token : eos_ids) {
     if (token >= texts.size()) throw std::invalid_argument("an EOS id is outside the vocabulary");
     texts[token].reset();
+    forbid(negatable.data(), token);
   }
   std::array<std::vector<Entry>, kPlainLengths.size() + 1> entries;
   for (std::uint32_t token = 0; token < texts.size(); ++token) {
     if (!texts[token]) continue;
+    allow(negatable.data(), token);
     const std::string_view text = *texts[token];
     if (text.size() > kLongestToken) throw std::invalid_argument("a token is too long");
     longest = std::max(longest, text.size());

@@ -1,5 +1,7 @@
 #include "grammar/walk.h"
 
+#include <string_view>
+
 #include "grammar/sweep.h"
 
 namespace atom_fast::grammar {
@@ -23,17 +25,20 @@ Walk::Walk(std::shared_ptr<const Network> network, std::shared_ptr<const TokenTa
            std::shared_ptr<const TokenTable> later, std::size_t cache_bytes)
     : shared_(new Shared{network, first, later, cache_bytes / 2}) {
   if (first->texts.size() != later->texts.size()) throw std::invalid_argument("the tables differ");
+  if (network->named_ids > later->texts.size()) {
+    throw std::invalid_argument("the grammar names an id outside the vocabulary");
+  }
 }
 
 const TokenTable& Walk::table_at(std::size_t position) const {
   return position ? *shared_->later : *shared_->first;
 }
 
-Row Walk::after(Row row, std::size_t position, std::size_t token) {
-  const auto& text = table_at(position).texts.at(token);
-  if (!text) return kDead;
-  for (char byte : *text) row = shared_->automaton.next(row, byte);
-  return row;
+// A token may be read by its id as well as by its bytes, and the parse goes on in both ways.
+Row Walk::with_id(Row row, std::uint32_t token, Row by_bytes) {
+  if (!shared_->network->named_ids) return by_bytes;
+  const bool fits_negation = is_allowed(shared_->later->negatable.data(), token);
+  return shared_->automaton.next_by_id(row, token, fits_negation, by_bytes);
 }
 
 bool Walk::should_drop_automaton() const {
@@ -60,12 +65,14 @@ Row Walk::current_row() {
     shared.automaton.start_budget();
     rows_.assign(1, shared.automaton.start());
     for (std::size_t position = 0; position < tokens_.size(); ++position) {
-      Row row = rows_.back();
-      for (char byte : *table_at(position).texts[tokens_[position]]) {
+      const auto& text = table_at(position).texts[tokens_[position]];
+      Row row = text ? rows_.back() : kDead;
+      for (char byte : text ? *text : std::string_view()) {
         shared.automaton.start_budget();  // Each was within the limits when it was accepted.
         row = shared.automaton.next(row, byte);
       }
-      rows_.push_back(row);
+      shared.automaton.start_budget();
+      rows_.push_back(with_id(rows_.back(), tokens_[position], row));
     }
     shared.needed_bytes += shared.automaton.bytes() - bytes_before;
     generation_ = shared.generation;
@@ -91,7 +98,9 @@ bool Walk::fill(std::uint32_t* mask) {
 
 bool Walk::accept(std::size_t token) {
   const std::lock_guard lock(shared_->mutex);
-  const Row row = after(current_row(), tokens_.size(), token);
+  const Row before = current_row();
+  const auto& text = table_at(tokens_.size()).texts.at(token);
+  const Row row = with_id(before, token, after_bytes(before, text, shared_->automaton));
   if (row == kDead) return false;
   tokens_.push_back(token);
   rows_.push_back(row);
@@ -125,6 +134,12 @@ std::string Walk::next_bytes() {
     if (shared_->automaton.allows(row, byte)) bytes.push_back(static_cast<char>(byte));
   }
   return bytes;
+}
+
+std::vector<TokenEdge> Walk::next_token_edges() {
+  const std::lock_guard lock(shared_->mutex);
+  const Row row = current_row();
+  return shared_->automaton.token_edges(row);
 }
 
 std::size_t Walk::cache_bytes() const {

@@ -25,13 +25,14 @@ class Walk {
   Walk fork() const;
   bool is_sentence();
   std::string next_bytes();
+  std::vector<TokenEdge> next_token_edges();
   std::size_t cache_bytes() const;
 
  private:
   struct Shared;
 
   const TokenTable& table_at(std::size_t position) const;
-  Row after(Row row, std::size_t position, std::size_t token);
+  Row with_id(Row row, std::uint32_t token, Row by_bytes);
   bool should_drop_automaton() const;
   Row current_row();
 

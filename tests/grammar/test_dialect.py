@@ -97,7 +97,15 @@ def test_another_start_rule(make):
         (r'root ::= "\uD83D\uDE00"', 1, 11, "surrogate"),
         ('root ::= "\ud800"', 1, 11, "surrogate"),
         ("root ::= 'a'", 1, 10, "double quotes"),
-        ("root ::= <think>", 1, 10, "cannot name tokens"),
+        ("root ::= <think>", 1, 10, "no token is '<think>'"),
+        ('root ::= "a"\nunused ::= !<x> !<x>', 2, 12, "no token is '<x>'"),
+        ("root ::= <[257]>", 1, 10, "token 257 is outside the vocabulary of 257"),
+        ("root ::= !<[99999999999]>", 1, 10, "outside the vocabulary"),
+        ('root ::= "a" <[256]>', 1, 14, "token 256 is EOS"),
+        ("root ::= <[-1]>", 1, 10, "expected a token's id"),
+        ("root ::= <[]>", 1, 10, "expected a token's id"),
+        ("root ::= <think\nx ::= <[1]>", 1, 10, "token is never closed"),
+        ('root ::= !"a"', 1, 10, "directly before a token"),
         ('# rules\nroot = "a"', 2, 1, "expected a rule"),
     ],
 )
@@ -135,6 +143,7 @@ def check_damaged_grammar(seed):
     rules = trees.random_rules(rng, trees.random_alphabet(rng))
     text = rng.choice([JSON, trees.render(rules, rng)])
     pieces = [*'"[]()|*+?{},^-.#\\\n\r\0 09é²\ufeff\udc80', "::=", "\\x", "\\U", "root", "{2,", ""]
+    pieces += [*"<>!", "<[97]>", "!<[97]>", "<[256]>"]
     for _ in range(rng.randint(1, 3)):
         at = rng.randint(0, len(text))
         text = text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 0, 1, 1, 4, 999]) :]

@@ -34,6 +34,18 @@ class Class:
 
 
 @dataclass
+class Form:
+    """A token form. In a language, a token that is read by its id is a surrogate."""
+
+    spelling: str
+    tokens: tuple = ()
+
+
+def stand_in(token):
+    return chr(SURROGATES[token])
+
+
+@dataclass
 class Use:
     name: str
 
@@ -78,7 +90,7 @@ def random_run(rng, alphabet):
     return Times(Class([(hole, hole)], negated=True), least, span and least + span)
 
 
-def random_rules(rng, alphabet, *, runs=False):
+def random_rules(rng, alphabet, *, runs=False, forms=()):
     names = NAMES[: rng.randint(1, len(NAMES))]
 
     def text():
@@ -86,6 +98,8 @@ def random_rules(rng, alphabet, *, runs=False):
 
     def tree(depth):
         kind = rng.random() * (1 if depth else 0.5)
+        if forms and kind < 0.5 and rng.random() < 0.4:
+            return rng.choice(forms)
         if runs and kind < 0.15:
             return random_run(rng, alphabet)
         if kind < 0.22:
@@ -142,7 +156,7 @@ def render(rules, rng):
                 return "."
             case Class(ranges, negated):
                 return f"[{'^' * negated}{''.join(map(members, ranges))}]"
-            case Use(name):
+            case Use(name) | Form(name):
                 return name
             case All(parts):
                 return gap().join(written(part, Either) for part in parts)
@@ -184,6 +198,9 @@ def enumerate_language(rules, alphabet, length):
             case Class():
                 members = {each for each in alphabet if tree.holds(ord(each))}
                 return nothing if tree.is_empty() else (members, {"", *members})
+            case Form(_, tokens):
+                members = set(map(stand_in, tokens))
+                return members, {"", *members}
             case Use(name):
                 return known[name]
             case Either(parts):
