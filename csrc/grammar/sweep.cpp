@@ -57,8 +57,10 @@ int plain_characters_allowed(Row row, Automaton& automaton) {
   return enough;
 }
 
-// `path` has the row before each byte of the current token.
-void sweep(const Trie& trie, Automaton& automaton, Row* path, std::uint32_t* mask) {
+// `path` has the row before each byte of the current token. Not inlined, so that its loop has the
+// registers to itself.
+[[gnu::noinline]] void sweep(const Trie& trie, Automaton& automaton, Row* path,
+                             std::uint32_t* mask) {
   const Trie::Node* const nodes = trie.nodes.data();
   for (std::size_t index = 0, count = trie.nodes.size(); index < count;) {
     const Trie::Node node = nodes[index];
