@@ -37,8 +37,8 @@ class Tokenizer(Protocol):
     def text_ids(self, text: str) -> NDArray[np.int32]:
         """With no BOS or EOS. A special token's name in the text is text like any other."""
 
-    def decode(self, ids: list[int]) -> str:
-        """Special tokens add no text, nothing is tidied, and only bad bytes become U+FFFD."""
+    def decode(self, ids: list[int], *, specials: bool = False) -> str:
+        """Nothing is tidied, and only bad bytes become U+FFFD. `specials` shows their names."""
 
     def start_token(self, model: Any) -> int:
         """What a document's first token follows."""
@@ -78,7 +78,7 @@ class _IdStream:
     def text_ids(self, text: str) -> NDArray[np.int32]:
         return np.array(self._tokenizer.encode(text, add_specials=False), np.int32)
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], *, specials: bool = False) -> str:
         return str(self._tokenizer.decode(ids))
 
     def start_token(self, model: Any) -> int:
@@ -112,8 +112,8 @@ class _HuggingFace:
             ids = self._tokenizer.encode(text, **options)
         return np.array(ids, np.int32)
 
-    def decode(self, ids: list[int]) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    def decode(self, ids: list[int], *, specials: bool = False) -> str:
+        options = {"skip_special_tokens": not specials, "clean_up_tokenization_spaces": False}
         text = str(self._tokenizer.decode(ids, **options))
         if "\ufffd" in text and (mended := self._with_valid_bytes(ids)) != ids:
             return str(self._tokenizer.decode(mended, **options))

@@ -125,7 +125,10 @@ class _Loop:
                 min_tokens=self._params[number].min_tokens,
                 room=most if context is None else min(most, context - len(ids) + 1),
                 matcher=None if each is None else each.matcher(),
-                text=TextStream(tokenizer, ids if each is None else ()),
+                # A sentence stands alone, and a special token in it is one that the grammar read.
+                text=TextStream(tokenizer, ids)
+                if each is None
+                else TextStream(tokenizer, specials=True),
             )
             for number, (ids, each) in enumerate(zip(self._prompts, grammars, strict=True))
         ]

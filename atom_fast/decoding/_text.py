@@ -1,5 +1,6 @@
 """Turns tokens into text as they come, in time linear in their number."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ class TextStream:
     The text continues `prompt`: the two together are the decoding of all the ids.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt: Sequence[int] = (), *, specials: bool = False
+    ) -> None:
         self._tokenizer = adapted(tokenizer)
-        self._decode = self._tokenizer.decode
+        self._decode = functools.partial(self._tokenizer.decode, specials=specials)
         self._held: list[int] = []
         self._held_text = ""
         self._settle(self._end_of(list(prompt)))

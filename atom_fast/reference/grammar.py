@@ -9,7 +9,7 @@ import copy
 import itertools
 import operator
 from collections import defaultdict
-from typing import NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
@@ -235,7 +235,7 @@ class Grammar:
         return after
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where an output stands after some tokens."""
 
     readings: Readings
@@ -248,12 +248,19 @@ class Place(NamedTuple):
         return b"" in self.readings and self.readings[b""].is_sentence
 
 
+class Place:
+    """How the first release's pickles spell a `Position`."""
+
+    def __new__(cls, row: Row, partial: bytes, begun: bool, whole: bool, finished: bool) -> Any:
+        return Position({partial: row}, begun, b" " if whole else partial, finished)
+
+
 class Matcher:
     """The twin of `atom_fast.grammar.Matcher`. It keeps the place after each token."""
 
     def __init__(self, grammar: Grammar, first_row: Row) -> None:
         self._grammar, self._size = grammar, len(grammar.vocabulary.tokens)
-        self._places = [Place({b"": first_row})]
+        self._places = [Position({b"": first_row})]
 
     @property
     def can_stop(self) -> bool:
@@ -296,7 +303,7 @@ class Matcher:
         twin._places = self._places.copy()
         return twin
 
-    def _after(self, token: int) -> Place | None:
+    def _after(self, token: int) -> Position | None:
         """Where `token` would lead, or None if it is not allowed."""
         place, vocabulary = self._places[-1], self._grammar.vocabulary
         if token in vocabulary.eos_ids:
@@ -308,4 +315,4 @@ class Matcher:
         text = (vocabulary.tokens if place.has_begun else vocabulary._first_tokens)[token]
         readings = self._grammar._read_token(place.readings, token, text)
         last_bytes = (place.last_bytes + text)[-4:] if text else b""
-        return Place(readings, has_begun=True, last_bytes=last_bytes) if readings else None
+        return Position(readings, has_begun=True, last_bytes=last_bytes) if readings else None

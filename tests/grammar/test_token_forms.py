@@ -225,6 +225,8 @@ def test_a_model_thinks_and_then_answers(is_special, loop):
         params = SamplingParams(seed=0)
         done = generate(model, tokenizer, prompts, params, max_new_tokens=99, grammar=THINKING)
         outputs = [list(each.tokens) for each in done]
+        assert [each.text for each in done] == [text_of(tokenizer, each[:-1]) for each in outputs]
+        assert all(each.text.startswith("<think>") for each in done)
     else:
         processor = Grammar(THINKING, Vocabulary.from_tokenizer(tokenizer)).logits_processor()
         options = {"do_sample": True, "max_new_tokens": 99, "logits_processor": [processor]}

@@ -142,6 +142,20 @@ def _allowed(sampler):
     return sampler.logits_processor()([[1]], torch.zeros(1, 266)).isfinite().nonzero().tolist()
 
 
+def _reference_matcher():
+    matcher = reference.Grammar(GBNF, _STREAM()).matcher()
+    for byte in b"z\xc3":
+        matcher.accept(byte)
+    return matcher
+
+
+def _ends(matcher):
+    ahead, back = matcher.fork(), matcher.fork()
+    ahead.accept(0xA9)
+    back.rollback(1)
+    return [each.bitmask().tolist() for each in (matcher, ahead, back)]
+
+
 _STREAM = Vocabulary.atom_stream
 
 # name -> (make, observe)
@@ -187,6 +201,7 @@ SPECIMENS = {
     "reference.Atomizer": (lambda: _under_way(reference.Atomizer(9)), _goes_on),
     "reference.AtomPacket": (lambda: reference.Atomizer().encode(TEXT)[1], _packet),
     "reference.AtomTokenizer": (lambda: reference.AtomTokenizer(5), lambda each: each.encode(TEXT)),
+    "reference.Matcher": (_reference_matcher, _ends),
     "reference.Grammar": (lambda: reference.Grammar(GBNF, _STREAM()), _masks),
 }
 
