@@ -5,7 +5,7 @@
 #include "atoms/stream.h"
 #include "bindings/objects.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_atoms {
 
 // Below this, getting the GIL back or starting a thread would cost more than the work.
 constexpr std::size_t kLongInput = 16384;
@@ -44,4 +44,4 @@ void bind_atom_packets(pybind11::module_& module);
 void bind_atom_features(pybind11::module_& module);
 void bind_atom_ids(pybind11::module_& module);
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_atoms

@@ -1,13 +1,18 @@
+// The one translation unit that knows Python. Each further one would compile pybind11 again, which
+// takes longer than its own code. A namespace for each feature keeps their names apart.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cstdlib>
 
-#include "bindings/atoms.h"
-#include "bindings/grammar.h"
-#include "bindings/nats.h"
-#include "bindings/phrases.h"
-#include "bindings/sampling.h"
+#include "bindings/atoms.inl"
+#include "bindings/atoms_features.inl"
+#include "bindings/atoms_ids.inl"
+#include "bindings/atoms_packets.inl"
+#include "bindings/grammar.inl"
+#include "bindings/nats.inl"
+#include "bindings/phrases.inl"
+#include "bindings/sampling.inl"
 #include "simd/isa.h"
 
 namespace atom_fast::bindings {
@@ -31,9 +36,9 @@ void bind_isa(pybind11::module_& module) {
 PYBIND11_MODULE(_native, module) {
   using namespace atom_fast::bindings;
   bind_isa(module);
-  bind_sampling(module);
-  bind_nats(module);
-  bind_atoms(module);
-  bind_grammar(module);
-  bind_phrases(module);
+  for_sampling::bind_sampling(module);
+  for_nats::bind_nats(module);
+  for_atoms::bind_atoms(module);
+  for_grammar::bind_grammar(module);
+  for_phrases::bind_phrases(module);
 }

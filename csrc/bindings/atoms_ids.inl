@@ -11,7 +11,7 @@
 #include "bindings/borrowed.h"
 #include "bindings/gil.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_atoms {
 namespace {
 
 namespace py = pybind11;
@@ -186,4 +186,4 @@ void bind_atom_ids(py::module_& module) {
       .def_property_readonly("markers", [](const Self& self) { return self.idle().markers(); });
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_atoms

@@ -1,5 +1,3 @@
-#include "bindings/sampling.h"
-
 #include <pybind11/numpy.h>
 
 #include <cstddef>
@@ -12,7 +10,7 @@
 #include "bindings/objects.h"
 #include "sampling/step.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_sampling {
 namespace {
 
 namespace py = pybind11;
@@ -165,4 +163,4 @@ void bind_sampling(py::module_& module) {
   module.def("sampler_row_layout", &row_layout);
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_sampling

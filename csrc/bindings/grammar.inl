@@ -1,12 +1,10 @@
 // The EBNF engine behind atom_fast.Grammar.
-#include "bindings/grammar.h"
-
 #include <pybind11/stl.h>
 
 #include "bindings/gil.h"
 #include "grammar/walk.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_grammar {
 namespace {
 
 namespace py = pybind11;
@@ -103,4 +101,4 @@ void bind_grammar(py::module_& module) {
       });
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_grammar

@@ -6,7 +6,7 @@
 #include "bindings/atoms.h"
 #include "bindings/dlpack.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_atoms {
 namespace {
 
 namespace py = pybind11;
@@ -86,4 +86,4 @@ py::object features_getter(py::type packet_class, py::object in_inference_mode,
 
 void bind_atom_features(py::module_& module) { module.def("features_getter", &features_getter); }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_atoms

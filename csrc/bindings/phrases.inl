@@ -1,7 +1,5 @@
 // atom_fast.merge_phrases and count_phrases. Lists are checked here: in Python that would cost
 // many times the search.
-#include "bindings/phrases.h"
-
 #include <pybind11/numpy.h>
 
 #include <string>
@@ -9,7 +7,7 @@
 #include "bindings/gil.h"
 #include "phrases/search.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_phrases {
 namespace {
 
 namespace py = pybind11;
@@ -189,4 +187,4 @@ void bind_phrases(py::module_& module) {
   module.def("count_phrases", &count_phrases);
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_phrases

@@ -1,5 +1,3 @@
-#include "bindings/nats.h"
-
 #include <pybind11/numpy.h>
 
 #include <cstddef>
@@ -9,7 +7,7 @@
 #include "bindings/gil.h"
 #include "nats/nats.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_nats {
 namespace {
 
 namespace py = pybind11;
@@ -45,4 +43,4 @@ void bind_nats(py::module_& module) {
              py::arg("out").noconvert(), py::arg("threads"));
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_nats

@@ -10,7 +10,7 @@
 #include "bindings/dlpack.h"
 #include "bindings/gil.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_atoms {
 namespace {
 
 namespace py = pybind11;
@@ -234,4 +234,4 @@ void bind_atoms(py::module_& module) {
       });
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_atoms

@@ -3,7 +3,7 @@
 
 #include "bindings/atoms.h"
 
-namespace atom_fast::bindings {
+namespace atom_fast::bindings::for_atoms {
 
 namespace py = pybind11;
 
@@ -54,4 +54,4 @@ void bind_atom_packets(py::module_& module) {
   py::class_<PacketMaker>(module, "PacketMaker").def(py::init<py::type, py::tuple>());
 }
 
-}  // namespace atom_fast::bindings
+}  // namespace atom_fast::bindings::for_atoms

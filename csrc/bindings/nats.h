@@ -1,9 +1,0 @@
-#pragma once
-
-#include <pybind11/pybind11.h>
-
-namespace atom_fast::bindings {
-
-void bind_nats(pybind11::module_& module);
-
-}  // namespace atom_fast::bindings
