@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 RESULTS := build/results
+# Most installed modules are never imported, so Python compiles the others on first use.
+INSTALL := ATOM_FAST_SKIP_EXTENSION=1 $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.inl')
 CHECKS := $(basename $(notdir $(wildcard tests/native/check_*.cpp)))
@@ -10,10 +13,34 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
-.PHONY: test demo lint build bench report gpu-build gpu-check gpu-sanitize sanitize neon-check oldest-triton
+.PHONY: test quick test-without-torch pytest demo lint build extension
+.PHONY: bench report gpu-build gpu-check gpu-sanitize sanitize neon-check oldest-triton
 
-test: lint build
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST_OPTIONS := -n 2 --dist worksteal
+
+test: build
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+pytest: build
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS)
+
+quick: build
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS) -q --quick
+
+# Installs the package for $(PYTHON), with all that it requires but torch. The tests run from a copy,
+# so that they import what was installed.
+BARE = build/without-torch/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+test-without-torch:
+	$(PYTHON) -m venv --clear $(BARE)
+	$(BARE)/bin/pip install --quiet --no-deps .
+	$(BARE)/bin/python -I -c 'import importlib.metadata as m; print(*m.requires("atom_fast"), sep="\n")' \
+		| grep -v -e ^torch -e 'extra ==' > $(BARE)/required
+	$(BARE)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $(BARE)/required \
+		distributed hypothesis psutil pyarrow pytest pytest-xdist
+	mkdir $(BARE)/tree
+	cp -r docs tests pyproject.toml $(BARE)/tree
+	cd $(BARE)/tree && $(abspath $(BARE))/bin/python -m pytest $(PYTEST_OPTIONS) -q \
+		tests/atoms tests/corpus tests/grammar
 
 demo: build
 	$(BIN)/atom-fast demo
@@ -24,18 +51,26 @@ lint: $(VENV)/ready
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
 
-# The editable install has just built it, which setuptools would not notice.
-build: $(VENV)/ready
-	[ -z "$$(find csrc setup.py -newer atom_fast/_native.*.so 2>&1)" ] || \
-		$(BIN)/python setup.py --quiet build_ext --inplace
+# pip uses one core, so the extension is compiled meanwhile.
+build: $(VENV)/build-ready
+	@$(MAKE) --no-print-directory --silent -j 2 $(VENV)/ready extension
 
-$(VENV)/ready: pyproject.toml constraints.txt
+extension: $(VENV)/build-ready
+	[ -z "$$(find csrc setup.py -newer atom_fast/_native.*.so 2>&1)" ] || \
+		$(BIN)/python setup.py --quiet build_ext --inplace --force
+
+$(VENV)/build-ready:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --upgrade pybind11 setuptools
+	touch $@
+
+$(VENV)/ready: $(VENV)/build-ready pyproject.toml constraints.txt
+	echo "Installing the development environment in $(VENV)"
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 $(VENV)/bench-ready: $(VENV)/ready
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(INSTALL) --editable '.[bench]'
 	touch $@
 
 bench: build $(VENV)/bench-ready
@@ -45,7 +80,7 @@ bench: build $(VENV)/bench-ready
 	$(BIN)/python -m benchmarks.report $(RESULTS)/cpu.json
 
 # Rewrites the tables and the chart from whichever results are there, and keeps the others.
-report: $(VENV)/bench-ready
+report: build $(VENV)/bench-ready
 	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/*.json)
 
 # Uses $(PYTHON) as it is and installs nothing, so it needs no network.
@@ -75,7 +110,7 @@ gpu-sanitize: gpu-build
 
 # The stand-alone checks, then the Python tests on a copy of the package with a sanitized extension.
 # Python itself leaks at exit, so only the stand-alone checks look for leaks.
-sanitize: $(VENV)/ready $(CHECKS:%=build/sanitize/%)
+sanitize: build $(CHECKS:%=build/sanitize/%)
 	for check in $(CHECKS); do build/sanitize/$$check || exit; done
 	rm -rf build/sanitize/tree
 	CPPFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BIN)/python setup.py --quiet \

@@ -1,5 +1,6 @@
 """The interpreter takes code that the compiler refuses, and hides how a GPU would round."""
 
+import functools
 import json
 import os
 import subprocess
@@ -8,20 +9,28 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_every_variant_compiles_well(arch, dtype):
-    command = ["-m", "benchmarks.kernel_resources", "--json", "--jobs=1"]
+
+@functools.cache
+def compiled_for(arch):
+    command = ["-m", "benchmarks.kernel_resources", "--json", "--jobs=1", f"--arch={arch}"]
     result = subprocess.run(
-        [sys.executable, *command, f"--arch={arch}", f"--dtype={dtype}"],
+        [sys.executable, *command],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    found = {(each["kernel"], each["aligned"]): each for each in json.loads(result.stdout)}
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_variant_compiles_well(arch, dtype):
+    variants = [each for each in compiled_for(arch) if each["dtype"] == dtype]
+    found = {(each["kernel"], each["aligned"]): each for each in variants}
     assert len(found) == 12
     assert {name: each["spilled_bytes"] for name, each in found.items()} == dict.fromkeys(found, 0)
 

@@ -42,13 +42,17 @@ def test_the_same_tokens_on_every_backend(backend):
     assert second.state_dict() == first.state_dict()
 
 
+@pytest.mark.slow
 def test_inductor_keeps_every_step_and_their_order():
     def three_steps(sampler, table, tokens):
         sampler.step(table[tokens])  # Nothing reads this token, but the history holds it.
         return torch.maximum(sampler.step(table[:2]), sampler.step(table[2:4] * 2))
 
     first, second = (Sampler(PARAMS, SIZE, rows=2) for _ in range(2))
-    assert run(compiled(three_steps, backend="inductor"), second, 5) == run(three_steps, first, 5)
+    # Probing for vector instructions and precompiling headers take longer than this one graph.
+    options = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    step = compiled(three_steps, backend="inductor", options=options)
+    assert run(step, second, 5) == run(three_steps, first, 5)
     assert second.state_dict() == first.state_dict()
 
 
