@@ -120,7 +120,7 @@ Ids view_of(const py::array& array) {
                           std::string(py::str(array.attr("shape"))));
   }
   if (type.kind() != 'i' && type.kind() != 'u') {
-    throw py::type_error("ids must be integers, not " + std::string(py::str(type)));
+    throw py::type_error("ids must be integers, not " + std::string(py::str(py::handle(type))));
   }
   Ids ids;
   ids.data = static_cast<const unsigned char*>(array.data());
