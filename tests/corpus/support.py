@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from atom_fast import build_corpus, reference
+from atom_fast import AtomTokenizer, build_corpus, reference
 from atom_fast.cli import main
 from atom_fast.corpus import CorpusError, _settings
 from atom_fast.corpus._manifest import faults
+from tests.selection import HAS_TORCH
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -94,7 +95,9 @@ def run(*arguments):
 @functools.cache
 def encoded(document, **settings):
     raw = document.encode() if isinstance(document, str) else document
-    return reference.AtomTokenizer(**settings).encode_bytes(raw)
+    # The reference needs torch. tests/atoms holds the compiled encoder to it.
+    encoder = reference.AtomTokenizer if HAS_TORCH else AtomTokenizer
+    return encoder(**settings).encode_bytes(raw)
 
 
 def stream(documents, **settings):

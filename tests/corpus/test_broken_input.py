@@ -35,7 +35,8 @@ BAD_RECORDS = {
     "bad chat": (b'{"messages": [5]}', "no_text", "message|text"),
     "two texts": (b'{"text": "a", "content": "b"}', "ambiguous_text", "--field"),
     "long": (b'{"text": "' + b"x" * 30_000 + b'"}', "over_limit", "limit|over|more than"),
-    "deep": (b'{"a":' + b"[" * 9000 + b"]" * 9000 + b"}", "over_limit", "deep|nest"),
+    # The limit is Python's own. From 3.14 on it is whatever the stack holds.
+    "deep": (b'{"a":' + b"[" * 10**6 + b"]" * 10**6 + b"}", "over_limit", "deep|nest"),
 }
 
 
@@ -69,7 +70,8 @@ def test_a_bad_record(case, name, tiny):
     else:
         write(name, b'[{"text": "one"},\n\n{"text": "two"},\r\n%b,\n"three"]\n' % record)
     small = {"BLOCK_BYTES": 5 + len(record) // 20, "TASK_BYTES": 16 + len(record) // 5}
-    with sizes(MAX_RECORD_BYTES=20_000, **(small if tiny else {})):
+    most = 2 * len(record) if case == "deep" else 20_000
+    with sizes(MAX_RECORD_BYTES=most, **(small if tiny else {})):
         assert_stops_or_skips(name, 4, cause, words, ["one", "two", "three"])
 
 

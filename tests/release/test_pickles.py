@@ -1,5 +1,6 @@
 """What users stored with a release opens. A failure here is a breaking change: never re-record."""
 
+import copyreg
 import io
 import json
 import pickle
@@ -59,8 +60,10 @@ def modules_named(stored):
 
 @pytest.mark.parametrize("protocol", [0, 2, pickle.HIGHEST_PROTOCOL])
 @pytest.mark.parametrize("name", SPECIMENS)
-def test_a_new_pickle_names_no_private_file(name, protocol):
+def test_a_new_pickle_names_no_private_file(name, protocol, monkeypatch):
     original = SPECIMENS[name][0]()
+    # Importing Dask has tblib take over the pickling of every exception.
+    monkeypatch.delitem(copyreg.dispatch_table, type(original), raising=False)
     stored = pickle.dumps(original, protocol)
     # The references' files are named as their features are, and stay.
     others = {each for each in modules_named(stored) if not each.startswith("atom_fast.reference.")}
