@@ -21,6 +21,16 @@ NOT_IN_QUICK = (
     "tests/corpus/test_memory.py",
     "tests/kernels/test_paths.py",
     "tests/sampling/test_agreement.py",
+    # Each of these takes about two seconds.
+    "tests/atoms/test_command.py::test_streams_and_ends_quietly_on_a_closed_pipe",
+    "tests/atoms/test_drop_in.py::test_the_packages_load_neither_torch_nor_the_extension",
+    "tests/atoms/test_golden.py::test_reference",
+    "tests/atoms/test_id_stream.py::test_ranges_and_chunks_match_the_reference",
+    "tests/atoms/test_limits.py::test_the_process_exits_cleanly",
+    "tests/corpus/test_dataset.py::test_a_thousand_shards",
+    "tests/decoding/test_intervention_json.py::test_reading_needs_no_transformers",
+    "tests/decoding/test_logits_processor.py::test_transformers_is_not_imported",
+    "tests/grammar/test_against_reference.py::test_random_grammars_with_runs_of_any_text",
 )
 
 
