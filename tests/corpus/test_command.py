@@ -1,9 +1,11 @@
 """`atom-fast corpus` as a command."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import re
+import struct
 import subprocess
 import termios
 from pathlib import Path
@@ -111,8 +113,7 @@ def test_progress_shows_on_a_terminal():
     ours, theirs = pty.openpty()
     with open(ours, "rb", 0) as screen:
         with open(theirs, "wb", 0) as terminal:
-            if hasattr(termios, "tcsetwinsize"):
-                termios.tcsetwinsize(terminal, (24, 100))
+            fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
             command = [*COMMAND, "corpus", write("a.txt", "a"), *PLAINLY]
             process = subprocess.Popen(command, env=ENVIRONMENT, stderr=terminal)
         shown = b""
