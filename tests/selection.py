@@ -28,7 +28,7 @@ NOT_IN_QUICK = (
     "tests/atoms/test_id_stream.py::test_ranges_and_chunks_match_the_reference",
     "tests/atoms/test_limits.py::test_the_process_exits_cleanly",
     "tests/corpus/test_dataset.py::test_a_thousand_shards",
-    "tests/decoding/test_intervention_json.py::test_reading_needs_no_transformers",
+    "tests/interventions/test_json.py::test_reading_needs_no_transformers",
     "tests/decoding/test_logits_processor.py::test_transformers_is_not_imported",
     "tests/grammar/test_against_reference.py::test_random_grammars_with_runs_of_any_text",
 )
