@@ -18,6 +18,7 @@ _LEFT_OUT = {
     "duplicates": "duplicates",
     "skipped": "skipped as broken",
     "repeated_files": "files named twice",
+    "passed_over": "hidden or tools' files",
 }
 
 
@@ -30,11 +31,17 @@ def _unescaped(_: click.Context, __: click.Parameter, value: str | None) -> str 
 @click.option("-o", "--out", required=True, metavar="DIR", help="The folder for the shards.")
 @click.option(
     "--format",
-    type=click.Choice(["text", "jsonl", "json", "parquet"], case_sensitive=False),
+    type=click.Choice(
+        ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"], case_sensitive=False
+    ),
     help="Of every file.  [default: by its suffix]",
 )
 @click.option("--separator", callback=_unescaped, help=r"Splits text files. \n is a line end.")
-@click.option("--field", help="Holds the text.  [default: text, content or messages]")
+@click.option(
+    "--field",
+    multiple=True,
+    help="Holds the text. Repeat it to join fields.  [default: text, content or a chat]",
+)
 @click.option("--encoding", default="utf-8", help="Of files with no byte-order mark.")
 @click.option("--keep-bytes", is_flag=True, help="Take text files byte for byte.")
 @click.option("--skip-bad", is_flag=True, help="Skip and count broken input instead of stopping.")
@@ -52,8 +59,8 @@ def _unescaped(_: click.Context, __: click.Parameter, value: str | None) -> str 
 def corpus(sources: tuple[str, ...], out: str, **options: Any) -> None:
     """Build shards of the id stream from files, folders and globs.
 
-    Reads text, JSON Lines, JSON and Parquet, also as gzip or zstd. If it is interrupted, the same
-    command resumes.
+    Reads text, JSON Lines, JSON, CSV, TSV, Parquet and Arrow, also as gzip, zstd, xz or bzip2.
+    Hidden files are read only if named. If it is interrupted, the same command resumes.
     """
     from atom_fast.corpus import build_corpus
 
@@ -66,7 +73,9 @@ def _summarise(manifest: "Manifest") -> None:
         shards = sum(shard.split == split for shard in manifest.shards)
         sizes = f"{counts[f'{split}_documents']:,} documents, {counts[f'{split}_ids']:,} ids"
         click.echo(f"{split}: {sizes}, {shards:,} {'shard' if shards == 1 else 'shards'}")
-    if left_out := [f"{counts[key]:,} {label}" for key, label in _LEFT_OUT.items() if counts[key]]:
+    if left_out := [
+        f"{counts[key]:,} {label}" for key, label in _LEFT_OUT.items() if counts.get(key)
+    ]:
         click.echo(f"left out: {', '.join(left_out)}")
     for example in manifest.skipped_examples[:3]:
         click.echo(f"  {printable(example)}")

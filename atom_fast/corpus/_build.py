@@ -4,23 +4,28 @@ import concurrent.futures
 import dataclasses
 import errno
 import functools
+import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from atom_fast._base.arguments import integer
+from atom_fast._base.printable import printable
+from atom_fast._base.warnings import warn
 from atom_fast.corpus import _folder, _settings
-from atom_fast.corpus._inputs import Inputs, Paths, find_inputs
+from atom_fast.corpus._arrow import import_pyarrow
+from atom_fast.corpus._inputs import Inputs, Paths, find_inputs, source_names
 from atom_fast.corpus._manifest import BOUNDARY_LABELS, ID_STREAM, VERSION, Manifest, Shard
 from atom_fast.corpus._problems import CorpusError, Tally
 from atom_fast.corpus._read import ReadTask, divide
-from atom_fast.corpus._records import import_pyarrow
 from atom_fast.corpus._run import executor_for, running, usable_cores
 from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._write import STORES_NAME, ShardPlan, WriteTask, Written, lay_out
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WORTH_A_PROCESS = 8 << 20
+_MOST_WARNINGS = 5
 
 
 class _Hopeless(CorpusError):
@@ -33,7 +38,7 @@ def build_corpus(
     *,
     format: str | None = None,
     separator: str | None = None,
-    field: str | None = None,
+    field: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
     keep_bytes: bool = False,
     skip_bad: bool = False,
@@ -53,7 +58,8 @@ def build_corpus(
     """Turns files, folders and globs into shards of the id stream in the folder `out`.
 
     The options are those of `atom-fast corpus`. `progress=None` shows a bar on a terminal only.
-    An interrupted build resumes, and a finished one is returned as it is.
+    Several fields are joined by newlines. An interrupted build resumes, and a finished one is
+    returned as it is.
     """
     given = locals()
     settings = Settings(**{each.name: given[each.name] for each in dataclasses.fields(Settings)})
@@ -62,17 +68,25 @@ def build_corpus(
         if scheduler is not None:
             raise CorpusError("give workers or a scheduler, not both: a cluster has its own")
     out = Path(out).expanduser().absolute()
-    inputs = find_inputs(sources, format, functools.partial(_folder.is_output, out))
+    is_output = functools.partial(_folder.is_output, out)
+    find = functools.partial(find_inputs, source_names(sources), format, is_output)
+    inputs = find()
     _stop_at_problem(inputs.tally, settings, CorpusError)
-    if any(source.format == "parquet" for source in inputs.sources):
-        import_pyarrow()
-    job = {"settings": dataclasses.asdict(settings), "inputs": inputs.summary()}
+    job = _job(settings, inputs)
     if workers is None:
         workers = min(usable_cores(), 1 + job["inputs"]["bytes"] // _WORTH_A_PROCESS)
 
     with _folder.locked(out):
-        if not overwrite and (finished := _folder.finished_corpus(out, job)):
+        if not overwrite and (
+            finished := _folder.finished_corpus(
+                out, job, lambda: _job(settings, find(as_first_release=True))
+            )
+        ):
+            if any(finished.inputs[key] != job["inputs"][key] for key in ("files", "bytes")):
+                message = f"{out} is from an earlier release, which read other files of the sources"
+                warn(printable(f"{message}. --overwrite builds it again"))
             return finished
+        _check_inputs(inputs, settings)
         try:
             with executor_for(workers, scheduler) as executor:
                 folder = _folder.start_or_resume(out, job, str(_settings.TASK_BYTES))
@@ -87,6 +101,40 @@ def build_corpus(
             reason = f"{os.strerror(error.errno)}. Make room, and run the same command to resume"
             raise OSError(error.errno, reason, str(out)) from None
     return manifest
+
+
+def _job(settings: Settings, inputs: Inputs) -> _folder.Job:
+    return {
+        "settings": dataclasses.asdict(settings),
+        "inputs": inputs.summary(),
+        "resumable": inputs.fingerprint(with_status=False),
+    }
+
+
+def _check_inputs(inputs: Inputs, settings: Settings) -> None:
+    formats = {source.format for source in inputs.sources}
+    settings.check_applies(formats)
+    if formats.intersection(_settings.COLUMN_FORMATS):
+        import_pyarrow()
+    advice = "is read as text, though it may only describe the records. A glob can leave it out"
+    _warn_of([f"{path} {advice}" for path in inputs.descriptions])
+
+
+def _check_reading(tally: Tally) -> None:
+    for field, count in tally.lacking.items():
+        if count == tally.joined:
+            raise _Hopeless(f"no record has the field {field!r}")
+        warn(f"the field {field!r} is missing from {count:,} of {tally.joined:,} records")
+    if tally.unread:
+        warn(f"left out of the chats: {', '.join(tally.unread)}")
+    _warn_of(tally.remarks)
+
+
+def _warn_of(remarks: list[str]) -> None:
+    for remark in remarks[:_MOST_WARNINGS]:
+        warn(printable(remark))
+    if len(remarks) > _MOST_WARNINGS:
+        warn(f"there are {len(remarks) - _MOST_WARNINGS:,} more such warnings")
 
 
 def _build(
@@ -105,6 +153,7 @@ def _build(
         for task, of_task in zip(reads, tallies, strict=True):
             tally.add(of_task, same_file=task.pieces[0].start > 0)
             _stop_at_problem(tally, settings, _Hopeless)
+    _check_reading(tally)
     if not tally.documents:
         left_out = f"{tally.empty} empty, {tally.too_short} too short"
         first = "".join(f". The first: {problem}" for problem in tally.examples[:1])
@@ -112,9 +161,10 @@ def _build(
 
     plans = lay_out(folder.work, len(reads), tally.documents, settings)
     _folder.write_json(folder.work / STORES_NAME, stores)
-    writes = [WriteTask(folder, settings, plan) for plan in plans]
+    edition = hashlib.sha256("".join(task.edition() for task in reads).encode()).hexdigest()
+    writes = [WriteTask(folder, settings, plan, edition) for plan in plans]
     with running(writes, executor, folder.work, "writing", progress) as results:
-        return _manifest(job, tally, inputs.repeated_files, plans, list(results))
+        return _manifest(job, tally, inputs, plans, list(results))
 
 
 def _stop_at_problem(tally: Tally, settings: Settings, error: type[CorpusError]) -> None:
@@ -123,7 +173,11 @@ def _stop_at_problem(tally: Tally, settings: Settings, error: type[CorpusError])
 
 
 def _manifest(
-    job: dict[str, Any], tally: Tally, repeated: int, plans: list[ShardPlan], written: list[Written]
+    job: dict[str, Any],
+    tally: Tally,
+    inputs: Inputs,
+    plans: list[ShardPlan],
+    written: list[Written],
 ) -> Manifest:
     counts = {
         f"{split}_{what}": sum(getattr(plan, what) for plan in plans if plan.split == split)
@@ -136,8 +190,10 @@ def _manifest(
         too_short=tally.too_short,
         duplicates=tally.documents - sum(plan.documents for plan in plans),
         skipped=sum(tally.skipped.values()),
-        repeated_files=repeated,
+        repeated_files=inputs.repeated_files,
     )
+    if inputs.passed_over:  # Otherwise the manifest is the same as the first release wrote.
+        counts["passed_over"] = inputs.passed_over
     markers = map(sum, zip(*(each.markers for each in written), strict=True))
     return Manifest(
         version=VERSION,

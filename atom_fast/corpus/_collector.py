@@ -20,6 +20,7 @@ from atom_fast.corpus._settings import Settings
 # A store is an input that is read again in place, or, below zero, the copy made by task -1 - store.
 ENTRY = np.dtype([("store", "<i4"), ("offset", "<i8"), ("length", "<i8"), ("ids", "<i8")])
 DIGEST_BYTES = 16
+KINDS = ("text", "entries", "digests")  # Of the files that a task makes.
 _START = np.zeros(1, np.int64)
 
 
@@ -42,8 +43,7 @@ def id_stream(settings: Settings) -> _native.IdStream:
 @contextlib.contextmanager
 def collecting(folder: Path, task: int, settings: Settings) -> Iterator["Collector"]:
     with contextlib.ExitStack() as stack:
-        kinds = ("text", "entries", "digests")
-        files = [stack.enter_context(whole_file(task_file(folder, task, kind))) for kind in kinds]
+        files = [stack.enter_context(whole_file(task_file(folder, task, kind))) for kind in KINDS]
         yield Collector(folder, task, settings, files)
 
 
@@ -75,8 +75,11 @@ class Collector:
             file.truncate()
         self.tally = Tally()
 
+    def remark(self, message: str) -> None:
+        self.tally.remarks.append(f"{self.source.path}: {message}")
+
     def reject(self, problem: Broken, line: int | None, count: int = 1) -> None:
-        unit = "row" if self.source.format == "parquet" else "line"
+        unit = "row" if self.source.format in _settings.COLUMN_FORMATS else "line"
         line = None if line is None else line + problem.lines_in
         self.tally.note(
             Problem(problem.cause, self.source.path, line, problem.message, unit), count

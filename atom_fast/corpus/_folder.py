@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,11 @@ from atom_fast.corpus._problems import CorpusError
 
 _UNFINISHED = ".unfinished"
 _JOB_NAME = "job.json"
+_WORK_FORMAT = 2
 
-Job = dict[str, dict[str, Any]]  # What the shards' bytes depend on: "settings" and "inputs".
+# What the shards' bytes depend on: "settings" and "inputs". Unfinished work goes by "resumable", a
+# fingerprint that a chmod leaves alone.
+Job = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,15 +92,19 @@ def locked(out: Path) -> Iterator[None]:
                 out.rmdir()
 
 
-def finished_corpus(out: Path, job: Job) -> Manifest | None:
-    """The corpus in `out` if it is this job's. Raises if anything else would be overwritten."""
+def finished_corpus(out: Path, job: Job, first_release: Callable[[], Job]) -> Manifest | None:
+    """The corpus in `out` if it is this job's. Raises if anything else would be overwritten.
+
+    `first_release` gives the job that the first release made of the same command.
+    """
     unfinished = read_json(out / _UNFINISHED / _JOB_NAME)
     if (out / MANIFEST_NAME).exists():
         try:
             manifest = Manifest.read(out)
         except CorpusError:
             raise _occupied(out, f"a {MANIFEST_NAME} that this release cannot read") from None
-        if change := _change(dataclasses.asdict(manifest), job):
+        saved = dataclasses.asdict(manifest)
+        if (change := _change(saved, job)) and _change(saved, first_release()):
             raise _occupied(out, f"another corpus: {change}")
         for shard in manifest.shards:
             if not _has_ids(out / shard.file, shard.ids):
@@ -105,7 +112,8 @@ def finished_corpus(out: Path, job: Job) -> Manifest | None:
         if unfinished is None or not _change(unfinished, job):
             discard_work(out)
         return manifest
-    if unfinished is not None and (change := _change(unfinished, job)):
+    change = None if unfinished is None else _change(unfinished, job)
+    if change and _change(unfinished, first_release()):
         raise _occupied(out, f"an unfinished build of another corpus: {change}")
     if unfinished is None and _shard_names(out):
         raise _occupied(out, "shards with no manifest")
@@ -114,7 +122,7 @@ def finished_corpus(out: Path, job: Job) -> Manifest | None:
 
 def start_or_resume(out: Path, job: Job, division: str) -> Folder:
     """Work is resumed only by the release that began it, and with the inputs divided alike."""
-    job_path, method = out / _UNFINISHED / _JOB_NAME, [__version__, division]
+    job_path, method = out / _UNFINISHED / _JOB_NAME, [__version__, _WORK_FORMAT, division]
     saved = read_json(job_path)
     if saved is None or _change(saved, job) or saved["method"] != method:
         discard_work(out)
@@ -137,7 +145,8 @@ def _change(saved: Job, job: Job) -> str | None:
     for name, value in job["settings"].items():
         if (before := saved["settings"].get(name)) != value:
             return f"the setting {name} was {before!r}, and is now {value!r}"
-    if saved["inputs"] != job["inputs"]:
+    key = "resumable" if "resumable" in saved else "inputs"
+    if saved[key] != job[key]:
         return "the inputs have changed in their paths, sizes or times"
     return None
 

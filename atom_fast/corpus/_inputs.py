@@ -1,57 +1,53 @@
-"""The input files: finds them, and gives each as blocks of UTF-8, however it is stored.
+"""The input files: finds them, and tells data from what tools leave beside it."""
 
-Bytes that cannot be decoded come out as bytes that are not UTF-8. So one check finds both, in the
-reader that knows which document and line they belong to.
-"""
-
-import codecs
 import dataclasses
 import glob
-import gzip
 import hashlib
-import io
-import itertools
 import os
+import re
 import stat
-import sys
 import unicodedata
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from atom_fast._base.printable import printable
-from atom_fast.corpus import _settings
-from atom_fast.corpus._problems import Broken, CorpusError, Problem, Tally
-from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._problems import CorpusError, Problem, Tally
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-_COMPRESSION_OF_SUFFIX = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+COMPRESSION_OF_SUFFIX = {
+    **dict.fromkeys((".gz", ".gzip"), "gzip"),
+    **dict.fromkeys((".zst", ".zstd"), "zstd"),
+    ".xz": "xz",
+    ".bz2": "bzip2",
+}
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".arrows", ".feather"), "arrow"),
 }
+_NOT_IN_FIRST_RELEASE = {".xz", ".bz2", ".csv", ".tsv", ".arrow", ".arrows", ".feather"}
+# For these, --format would lead to a misread.
+_ADVICE_OF_SUFFIX = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".br"), "unpack it first"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "save it as CSV"),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"), "save it as plain text"),
+}
+
+# Not every name with a leading underscore: _index.md and _posts/ hold text.
+_LEFT_BY_TOOLS = re.compile(
+    r"_SUCCESS|_temporary|_(common_|spark_)?metadata|_(started|committed)_\w*\d+|.*_\$folder\$"
+    r"|__MACOSX|Icon\r|Thumbs\.db|[Dd]esktop\.ini|~\$.*|__pycache__"
+    r"|dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}(_\w+)?\.arrow"
+)
+_ABOUT_A_DATASET = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|contributing|data(set)?_?(card|sheet))\b",
+    re.IGNORECASE,
+)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-Blocks = Iterator[bytes]
-
-_MAGIC = {"gzip": b"\x1f\x8b\x08", "zstd": b"\x28\xb5\x2f\xfd"}
-_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first.
-    "utf-32-le": codecs.BOM_UTF32_LE,
-    "utf-32-be": codecs.BOM_UTF32_BE,
-    "utf-16-le": codecs.BOM_UTF16_LE,
-    "utf-16-be": codecs.BOM_UTF16_BE,
-    "utf-8": codecs.BOM_UTF8,
-}
-_UNDECODABLE = "atom_fast.undecodable"
-codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 class Source(NamedTuple):
@@ -72,47 +68,78 @@ class Inputs:
     sources: list[Source] = dataclasses.field(default_factory=list)
     tally: Tally = dataclasses.field(default_factory=Tally)
     repeated_files: int = 0
+    passed_over: int = 0
+    descriptions: list[str] = dataclasses.field(default_factory=list)  # READMEs that were found.
 
     def summary(self) -> dict[str, Any]:
-        # Manifests hold this, so the names and fields of `Tally` and `Problem` must not change.
-        fingerprint = hashlib.sha256(ascii((self.tally, self.repeated_files)).encode())
-        for source in self.sources:
-            fingerprint.update(ascii(tuple(source)).encode())
         return {
             "files": len(self.sources),
             "bytes": sum(source.size for source in self.sources),
-            "fingerprint": fingerprint.hexdigest(),
+            "fingerprint": self.fingerprint(),
         }
 
+    def fingerprint(self, *, with_status: bool = True) -> str:
+        """Without the time of a file's last change of status, it is blind to a chmod."""
+        # Manifests hold this, so the reprs of `Tally` and `Problem` must not change.
+        fingerprint = hashlib.sha256(ascii((self.tally, self.repeated_files)).encode())
+        for source in self.sources:
+            fingerprint.update(ascii(tuple(source) if with_status else source[:-1]).encode())
+        return fingerprint.hexdigest()
 
-def find_inputs(names: Paths, format: str | None, is_output: Callable[[str], bool]) -> Inputs:
-    """The files that `names` stand for, in an order that is the same on every machine."""
+
+def find_inputs(
+    names: list[str],
+    format: str | None,
+    is_output: Callable[[str], bool],
+    *,
+    as_first_release: bool = False,
+) -> Inputs:
+    """The files that `names` stand for, in an order that is the same on every machine.
+
+    The first release passed nothing over and knew fewer suffixes, which its fingerprints show.
+    """
     inputs = Inputs()
-    folders: set[int] = set()
     files: set[int] = set()
-    for name in _listed(names):
+    passed_over: set[str] = set()
+    outright = set(map(os.path.abspath, names))
+
+    def is_left_out(path: str, pattern: str | None) -> bool:
+        if is_output(path):
+            return True
+        if as_first_release or path in outright or not (clutter := _clutter(path, pattern)):
+            return False
+        passed_over.add(clutter)
+        return True
+
+    for name in names:
         before = len(files) + inputs.repeated_files
-        for path, status in _walk(_matches(name), folders, is_output):
+        for path, status in _walk(name, is_left_out):
             if _identity(status) in files:
                 inputs.repeated_files += 1
                 continue
             files.add(_identity(status))
-            kind = format or _format_of(path)
+            kind = format or _format_of(path, as_first_release)
             if not stat.S_ISREG(status.st_mode):
                 inputs.tally.note(Problem("unknown_type", path, None, "it is not a regular file"))
             elif kind is None:
-                message = "its suffix names no known format (--format gives one)"
+                advice = None if as_first_release else _ADVICE_OF_SUFFIX.get(_suffixes(path)[0])
+                message = f"its suffix names no known format ({advice or '--format gives one'})"
                 inputs.tally.note(Problem("unknown_type", path, None, message))
             else:
                 times = status.st_mtime_ns, status.st_ctime_ns
                 inputs.sources.append(Source(path, kind, status.st_size, *times))
         if len(files) + inputs.repeated_files == before:
-            raise CorpusError(f"{printable(name)} holds no files")
-        folders.clear()
+            but = " but hidden ones and those of tools, which are read only if named"
+            raise CorpusError(f"{printable(name)} holds no files{but * bool(passed_over)}")
+    inputs.passed_over = len(passed_over)
+    if any(source.format != "text" for source in inputs.sources):
+        texts = (each.path for each in inputs.sources if each.format == "text")
+        about = (path for path in texts if _ABOUT_A_DATASET.match(os.path.basename(path)))
+        inputs.descriptions = [path for path in about if path not in outright]
     return inputs
 
 
-def _listed(names: Paths) -> list[str]:
+def source_names(names: Paths) -> list[str]:
     try:
         listed = [names] if isinstance(names, str | bytes | os.PathLike) else list(names)
         paths = [os.fsdecode(name) for name in listed]
@@ -140,138 +167,54 @@ def _order(path: str) -> tuple[list[str], str]:
 
 
 def _walk(
-    paths: list[str], folders: set[int], is_output: Callable[[str], bool]
+    name: str, is_left_out: Callable[[str, str | None], bool]
 ) -> Iterator[tuple[str, os.stat_result]]:
     """Depth first, through links, and into each folder once."""
-    waiting = paths[::-1]
+    folders: set[int] = set()
+    waiting = [path for path in reversed(_matches(name)) if not is_left_out(path, name)]
     while waiting:
         path = waiting.pop()
-        if is_output(path):
-            continue
         status = os.stat(path) if os.path.exists(path) else os.lstat(path)
         if not stat.S_ISDIR(status.st_mode):
             yield path, status
         elif _identity(status) not in folders:
             folders.add(_identity(status))
             names = sorted(os.listdir(path), key=_order, reverse=True)
-            waiting += (os.path.join(path, name) for name in names)
+            inside = (os.path.join(path, each) for each in names)
+            waiting += (each for each in inside if not is_left_out(each, None))
+
+
+def _clutter(path: str, pattern: str | None) -> str | None:
+    """The file or folder, if any, for which a path in a folder or a glob's match is passed over."""
+    if pattern is None:
+        is_hidden = os.path.basename(path).startswith(".")
+        return path if is_hidden or _is_left_by_a_tool(path) else None
+    # A glob finds a hidden name only by asking for it.
+    spelled = os.path.abspath(os.path.expanduser(pattern)).split(os.sep)
+    parts = path.split(os.sep)
+    found = (os.sep.join(parts[:end]) for end, part in enumerate(parts, 1) if part not in spelled)
+    return next(filter(_is_left_by_a_tool, found), None)
+
+
+def _is_left_by_a_tool(path: str) -> bool:
+    folder, _, name = path.rpartition(os.sep)
+    if name == "state.json":
+        return os.path.exists(os.path.join(folder, "dataset_info.json"))
+    return bool(_LEFT_BY_TOOLS.fullmatch(name))
 
 
 def _identity(status: os.stat_result) -> int:
     return status.st_dev << 64 | status.st_ino
 
 
-def _format_of(path: str) -> str | None:
+def _suffixes(path: str) -> tuple[str, str]:
+    """That of the format, and that of the compression or none."""
     stem, suffix = os.path.splitext(path.lower())
-    if suffix in _COMPRESSION_OF_SUFFIX:
-        suffix = os.path.splitext(stem)[1]
-    return _FORMAT_OF_SUFFIX.get(suffix)
+    return (os.path.splitext(stem)[1], suffix) if suffix in COMPRESSION_OF_SUFFIX else (suffix, "")
 
 
-class Stream:
-    """Bytes [start, end) of an open file. Only a plain file may be read in part."""
-
-    def __init__(
-        self, file: BinaryIO, source: Source, start: int, end: int, advance: Callable[[int], None]
-    ) -> None:
-        self.compression = _compression(file, source)
-        self.encoding = "utf-8"
-        self.offset = start  # Of the first block's first byte, if the file is plain.
-        self._file, self._end, self._advance = file, end, advance
-
-    @property
-    def is_plain(self) -> bool:
-        return self.compression is None and self.encoding == "utf-8"
-
-    def raw(self) -> Blocks:
-        self._file.seek(self.offset)
-        position = self.offset
-        for block in self._unpacked() if self.compression else self._stored():
-            self._advance(self._file.tell() - position)
-            position = self._file.tell()
-            yield block
-
-    def decoded(self, encoding: str) -> Blocks:
-        """Settles `encoding` and `offset` at once, by the byte-order mark if there is one."""
-        blocks = self.raw()
-        if self.offset:
-            return blocks
-        head = b""
-        while len(head) < 4 and (block := next(blocks, b"")):
-            head += block
-        self.encoding, self.offset = _encoding(head, encoding)
-        blocks = itertools.chain([head[self.offset :]], blocks)
-        return blocks if self.encoding == "utf-8" else _transcoded(blocks, self.encoding)
-
-    def _stored(self) -> Blocks:
-        while block := self._file.read(min(_settings.BLOCK_BYTES, self._end - self._file.tell())):
-            yield block
-
-    def _unpacked(self) -> Blocks:
-        kind, file = self.compression, self._file
-        archive = gzip.GzipFile(fileobj=file) if kind == "gzip" else zstd.ZstdFile(file)
-        block = io.BytesIO()
-        try:
-            if self._end == 0:
-                raise EOFError
-            # Unlike read, read1 does not lose what comes just before the end of a cut archive.
-            while block.write(archive.read1(_settings.BLOCK_BYTES)):
-                if block.tell() >= _settings.BLOCK_BYTES:
-                    yield block.getvalue()
-                    block = io.BytesIO()
-        except EOFError:
-            if block.tell():
-                yield block.getvalue()
-            raise Broken("truncated", f"the {kind} archive is truncated") from None
-        except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            message = f"the {kind} archive cannot be read: {error}"
-            if "too much memory" in message:
-                message += " (its window is over 128 MiB: compress it again without --long)"
-            raise Broken("damaged", message) from None
-        if block.tell():
-            yield block.getvalue()
-
-
-def is_plain(file: BinaryIO, source: Source, settings: Settings) -> bool:
-    """Whether the file's bytes need neither unpacking nor transcoding."""
-    if _compression(file, source):
-        return False
-    is_kept = settings.keep_bytes and source.format == "text"
-    return is_kept or _encoding(os.pread(file.fileno(), 4, 0), settings.encoding)[0] == "utf-8"
-
-
-def count_lines(text: bytes) -> int:
-    if len(text) < 4096:
-        return text.count(b"\n")
-    # Several times faster.
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
-
-
-def bad_encoding(encoding: str, text: bytes | bytearray, position: int) -> Broken:
-    lines = text.count(b"\n", 0, position)
-    if text[position] == 0:
-        message = "a NUL byte: if this is UTF-16, give --encoding utf-16-le or utf-16-be"
-    else:
-        found = f" (byte 0x{text[position]:02X})" if encoding == "utf-8" else ""
-        message = f"not {encoding.upper()}{found}: name the file's encoding with --encoding"
-    return Broken("bad_encoding", message, lines)
-
-
-def _compression(file: BinaryIO, source: Source) -> str | None:
-    head = os.pread(file.fileno(), 4, 0)
-    if source.format == "parquet" and head == b"PAR1":  # Its suffix may name the pages' codec.
+def _format_of(path: str, as_first_release: bool) -> str | None:
+    suffixes = _suffixes(path)
+    if as_first_release and _NOT_IN_FIRST_RELEASE.intersection(suffixes):
         return None
-    by_content = next((kind for kind, magic in _MAGIC.items() if head.startswith(magic)), None)
-    return by_content or _COMPRESSION_OF_SUFFIX.get(os.path.splitext(source.path)[1].lower())
-
-
-def _encoding(head: bytes, otherwise: str) -> tuple[str, int]:
-    marked = ((name, len(mark)) for name, mark in _MARKS.items() if head.startswith(mark))
-    return next(marked, (otherwise, 0))
-
-
-def _transcoded(blocks: Blocks, encoding: str) -> Blocks:
-    decoder = codecs.getincrementaldecoder(encoding)(_UNDECODABLE)
-    for block in blocks:
-        yield decoder.decode(block).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    return _FORMAT_OF_SUFFIX.get(suffixes[0])

@@ -7,6 +7,7 @@ from atom_fast._base.pickles import PickledByName
 from atom_fast._base.printable import printable
 
 _MAX_EXAMPLES = 100
+_MAX_UNREAD = 20
 
 
 class CorpusError(PickledByName, ValueError, once_in="corpus"):
@@ -44,6 +45,17 @@ class Tally:
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
     examples: list[Problem] = dataclasses.field(default_factory=list)
 
+    # The rest is for warnings. It stays out of the repr, which is in the inputs' fingerprint.
+    remarks: list[str] = dataclasses.field(default_factory=list, repr=False)
+    unread: list[str] = dataclasses.field(default_factory=list, repr=False)  # Of chats.
+    # How many records had their fields joined, and how many of those lacked each field.
+    joined: int = dataclasses.field(default=0, repr=False)
+    lacking: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
+
+    def note_unread(self, what: str) -> None:
+        if what not in self.unread and len(self.unread) < _MAX_UNREAD:
+            self.unread.append(what)
+
     def note(self, problem: Problem, count: int = 1) -> None:
         self.skipped[problem.cause] = self.skipped.get(problem.cause, 0) + count
         if len(self.examples) < _MAX_EXAMPLES:
@@ -57,6 +69,12 @@ class Tally:
         self.lines = lines_before + later.lines
         for cause, count in later.skipped.items():
             self.skipped[cause] = self.skipped.get(cause, 0) + count
+        self.remarks += later.remarks
+        for what in later.unread:
+            self.note_unread(what)
+        self.joined += later.joined
+        for field, count in later.lacking.items():
+            self.lacking[field] = self.lacking.get(field, 0) + count
         for problem in later.examples[: _MAX_EXAMPLES - len(self.examples)]:
             line = None if problem.line is None else lines_before + problem.line
             self.examples.append(problem._replace(line=line))

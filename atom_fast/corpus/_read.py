@@ -5,26 +5,32 @@ The number of workers plays no part in the division, so a build can resume with 
 
 import contextlib
 import dataclasses
+import hashlib
+import uuid
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from atom_fast.corpus import _settings
-from atom_fast.corpus._collector import Collector, Stop, collecting, task_file
+from atom_fast.corpus._arrow import read_arrow, read_parquet, row_group_cuts
+from atom_fast.corpus._collector import KINDS, Collector, Stop, collecting, task_file
 from atom_fast.corpus._folder import read_json, write_json
-from atom_fast.corpus._inputs import Source, Stream, is_plain
+from atom_fast.corpus._inputs import Source
+from atom_fast.corpus._json import read_json_document, read_json_lines
 from atom_fast.corpus._problems import Broken, Problem, Tally
-from atom_fast.corpus._records import (
-    read_json_document,
-    read_json_lines,
-    read_parquet,
-    row_group_cuts,
-)
 from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._streams import Stream, is_plain, refuse_lfs_pointer
+from atom_fast.corpus._tables import read_table
 from atom_fast.corpus._text import NeedsCopy, read_text
 
-_READERS = {"text": read_text, "jsonl": read_json_lines, "json": read_json_document}
+_READERS = {
+    "text": read_text,
+    "jsonl": read_json_lines,
+    "json": read_json_document,
+    "csv": read_table,
+    "tsv": read_table,
+}
 
 
 class Piece(NamedTuple):
@@ -105,13 +111,46 @@ class ReadTask:
     def size(self) -> int:
         return sum(piece.end - piece.start for piece in self.pieces)
 
+    @property
+    def _report(self) -> Path:
+        return task_file(self.folder, self.number, "json")
+
+    @property
+    def _status_times(self) -> list[int]:
+        return [piece.source.changed for piece in self.pieces]
+
+    def edition(self) -> str:
+        """Of a task that has run. It changes whenever the task's documents may have changed."""
+        return str(read_json(self._report)["edition"])
+
     def earlier_result(self) -> Tally | None:
-        saved: dict[str, Any] | None = read_json(task_file(self.folder, self.number, "json"))
-        if saved is None:
+        """None after a chmod too: only reading tells that from an edit whose time was set back."""
+        saved: dict[str, Any] | None = read_json(self._report)
+        if saved is None or saved["status_times"] != self._status_times:
             return None
-        return Tally(**{**saved, "examples": [Problem(*each) for each in saved["examples"]]})
+        examples = [Problem(*each) for each in saved["tally"]["examples"]]
+        return Tally(**{**saved["tally"], "examples": examples})
 
     def run(self, advance: Callable[[int], None]) -> Tally:
+        earlier = read_json(self._report)
+        is_copied = all(piece.store is None for piece in self.pieces)
+        before = self._digest() if earlier and is_copied else None
+        self._report.unlink(missing_ok=True)
+        tally = self._read(advance)
+        edition = earlier["edition"] if before and before == self._digest() else uuid.uuid4().hex
+        report = {"edition": edition, "status_times": self._status_times}
+        write_json(self._report, {**report, "tally": dataclasses.asdict(tally)})
+        return tally
+
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for kind in KINDS:
+            with task_file(self.folder, self.number, kind).open("rb") as file:
+                while block := file.read(_settings.BLOCK_BYTES):
+                    digest.update(block)
+        return digest.digest()
+
+    def _read(self, advance: Callable[[int], None]) -> Tally:
         tally = Tally()
         with collecting(self.folder, self.number, self.settings) as collector:
             for piece in self.pieces:
@@ -120,7 +159,6 @@ class ReadTask:
                 tally.add(collector.tally)
                 if tally.skipped and not self.settings.skip_bad:
                     break
-        write_json(task_file(self.folder, self.number, "json"), dataclasses.asdict(tally))
         return tally
 
     def _read_piece(
@@ -131,7 +169,10 @@ class ReadTask:
         with open(source.path, "rb", buffering=0) as file:
             stream = Stream(file, source, piece.start, piece.end, advance)
             try:
-                if source.format == "parquet":
+                refuse_lfs_pointer(file, source)
+                if source.format == "arrow":
+                    read_arrow(file, stream, self.settings, collector, advance)
+                elif source.format == "parquet":
                     part = range(piece.start, piece.end)
                     read_parquet(file, stream, part, self.settings, collector, advance)
                 else:
@@ -141,7 +182,8 @@ class ReadTask:
                 advance(piece.start - file.tell())
                 self._read_piece(piece._replace(store=None), collector, advance)
             except Broken as problem:
-                line = None if source.format == "parquet" else collector.tally.lines + 1
+                has_lines = source.format not in _settings.COLUMN_FORMATS
+                line = collector.tally.lines + 1 if has_lines else None
                 if problem.cause == "damaged":  # A checksum vouches for all that came before it.
                     collector.forget_piece()
                 collector.reject(problem, line)

@@ -12,7 +12,6 @@ import signal
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -20,6 +19,7 @@ from typing import Protocol, TypeVar
 from atom_fast._base.extras import import_extra
 from atom_fast._base.printable import printable
 from atom_fast._base.progress import progress_bar
+from atom_fast._base.warnings import warn
 from atom_fast.corpus._problems import CorpusError
 
 Result_co = TypeVar("Result_co", covariant=True)
@@ -163,7 +163,7 @@ def _cluster(address: str) -> Iterator[concurrent.futures.Executor]:
         raise CorpusError(printable(f"no Dask scheduler answers at {address}: {error}")) from error
     with client:
         if not client.nthreads():
-            warnings.warn(f"waiting for the first worker of {address}", stacklevel=1)
+            warn(f"waiting for the first worker of {address}")
         executor = client.get_executor(pure=False)
         try:
             yield executor

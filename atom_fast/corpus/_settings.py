@@ -3,13 +3,15 @@
 import codecs
 import dataclasses
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 from atom_fast._base.arguments import MAX_SEED, integer
 from atom_fast.atoms import AtomTokenizer
 from atom_fast.corpus._problems import CorpusError
 
-FORMATS = ("text", "jsonl", "json", "parquet")
+COLUMN_FORMATS = ("parquet", "arrow")
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", *COLUMN_FORMATS)
 _MAX_COUNT = 2**62  # Sums with it still fit in an int64.
 
 # These bound memory and divide the work. Only the limits can change what a build gives.
@@ -31,7 +33,7 @@ class Settings:
 
     format: str | None
     separator: str | None
-    field: str | None
+    field: str | list[str] | None  # A list only of several.
     encoding: str
     keep_bytes: bool
     skip_bad: bool
@@ -48,7 +50,7 @@ class Settings:
         if self.format not in (None, *FORMATS):
             raise CorpusError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
         _check_text(self.separator, "separator")
-        _check_text(self.field, "field")
+        self.field = _fields(self.field)
         self.encoding = _encoding(self.encoding)
         for flag in ("keep_bytes", "skip_bad", "dedupe", "shuffle"):
             setattr(self, flag, bool(getattr(self, flag)))
@@ -68,10 +70,41 @@ class Settings:
             raise CorpusError(str(error)) from None
 
     @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field,) if isinstance(self.field, str) else tuple(self.field or ())
+
+    def check_applies(self, formats: set[str]) -> None:
+        """Refuses an option that no input of these formats would heed."""
+        text, records = formats & {"text"}, formats - {"text"}
+        decoded = (records if self.keep_bytes else formats) - set(COLUMN_FORMATS)
+        for option, is_given, heeding, kind in (
+            ("--separator", self.separator, text, "text files"),
+            ("--keep-bytes", self.keep_bytes, text, "text files"),
+            ("--field", self.field, records, "records and tables"),
+            ("--encoding", self.encoding != "utf-8", decoded, "files that are decoded"),
+        ):
+            if is_given and formats and not heeding:
+                found = " or ".join(sorted(formats)) + " with --keep-bytes" * (
+                    option == "--encoding" and self.keep_bytes
+                )
+                message = f"{option} applies only to {kind}, and every input is read as {found}"
+                raise CorpusError(f"{message}. Leave it out, or give the right --format")
+
+    @property
     def separator_bytes(self) -> bytes:
         """As it stands in the text once that is cleaned. Empty if there is none."""
         separator = (self.separator or "").encode()
         return separator if self.keep_bytes else separator.replace(b"\r\n", b"\n")
+
+
+def _fields(given: Any) -> str | list[str] | None:
+    if given is None or isinstance(given, str | bytes) or not isinstance(given, Sequence):
+        _check_text(given, "field")
+        return None if given is None else str(given)
+    for name in given:
+        _check_text("" if name is None else name, "field")
+    names = list(dict.fromkeys(given))  # A field that is named twice is read once.
+    return names if len(names) > 1 else next(iter(names), None)
 
 
 def _check_text(value: Any, name: str) -> None:

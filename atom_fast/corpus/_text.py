@@ -7,9 +7,9 @@ import numpy as np
 
 from atom_fast.corpus import _settings
 from atom_fast.corpus._collector import Collector, lengths_of
-from atom_fast.corpus._inputs import Blocks, Stream, bad_encoding, count_lines
 from atom_fast.corpus._problems import Broken
 from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._streams import Blocks, Stream, bad_encoding, count_lines
 
 
 class NeedsCopy(Exception):

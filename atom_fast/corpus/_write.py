@@ -82,6 +82,9 @@ def lay_out(folder: Path, tasks: int, documents: int, settings: Settings) -> lis
             train.extend(chunk[~is_held_out])
             val.extend(chunk[is_held_out])
             position += len(chunk)
+    digits = max(3, len(str(len(train.plans) - 1)))  # As many in each name, so that they sort.
+    for number, plan in enumerate(train.plans):
+        plan.file = f"train_{number:0{digits}}.i16"
     return train.plans + val.plans
 
 
@@ -174,9 +177,8 @@ class _Shards:
             start = stop
 
     def _start_shard(self) -> None:
-        name = "val.i16" if self._split == "val" else f"train_{len(self.plans):03}.i16"
         first = self.plans[-1].first + self.plans[-1].documents if self.plans else 0
-        self.plans.append(ShardPlan(name, self._split, first))
+        self.plans.append(ShardPlan(f"{self._split}.i16", self._split, first))
 
 
 class Written(NamedTuple):
@@ -198,6 +200,7 @@ class WriteTask:
     folder: Folder
     settings: Settings
     plan: ShardPlan
+    edition: str  # Of all that was read. A shard made from another is written again.
 
     @property
     def size(self) -> int:
@@ -209,8 +212,9 @@ class WriteTask:
 
     def earlier_result(self) -> Written | None:
         saved = read_json(self._report)
-        is_done = saved is not None and self.folder.has_shard(self.plan.file, self.plan.ids)
-        return Written(*saved) if is_done else None
+        if saved is None or saved[0] != self.edition:
+            return None
+        return Written(*saved[1:]) if self.folder.has_shard(self.plan.file, self.plan.ids) else None
 
     def run(self, advance: Callable[[int], None]) -> Written:
         plan, stream, stores = self.plan, id_stream(self.settings), _Stores(self.folder.work)
@@ -226,7 +230,7 @@ class WriteTask:
             written = Written(sink.finish(), stream.markers)
             if sink.ids != plan.ids:
                 raise CorpusError(f"the text of {plan.file} changed during the build")
-        write_json(self._report, written)
+        write_json(self._report, [self.edition, *written])
         return written
 
 

@@ -1,8 +1,13 @@
 """Writes inputs, builds corpora and reads shards back without the builder's help."""
 
+import bz2
 import contextlib
+import csv
 import functools
+import gzip
+import io
 import json
+import lzma
 import os
 import random
 import shutil
@@ -10,6 +15,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -41,6 +47,12 @@ TEXTS = [
 WORDS = ["ferry", "piano", "harbour,", "été", "42", "钢琴", "🎹", "left.\n", "a", "x" * 40]
 
 zstd_compress = zstd.compress
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "zst": zstd_compress,
+    "xz": functools.partial(lzma.compress, preset=0),
+    "bz2": bz2.compress,
+}
 
 
 def numbered(count, words=6):
@@ -59,6 +71,18 @@ def write(name, content):
 
 def json_lines(texts, field="text"):
     return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def csv_text(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return text.getvalue()
+
+
+def write_arrow(name, table, new=pa.ipc.new_stream, rows=3):
+    with new(str(write(name, b"")), table.schema) as writer:
+        writer.write_table(table, rows)
+    return Path(name)
 
 
 def write_large(name, megabytes):

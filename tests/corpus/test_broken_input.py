@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.corpus.support import (
+    COMPRESSORS,
     assert_holds,
     build,
     json_lines,
@@ -18,7 +19,7 @@ from tests.corpus.support import (
     sizes,
     texts_in,
     write,
-    zstd_compress,
+    write_arrow,
 )
 
 BAD_RECORDS = {
@@ -29,7 +30,6 @@ BAD_RECORDS = {
     "high half": (b'{"text": "a\\ud83d"}', "lone_surrogate", "surrogate"),
     "low half": (b'"\\ude00b"', "lone_surrogate", "surrogate"),
     "other field": (b'{"body": "a"}', "no_text", "--field"),
-    "null": (b'{"text": null}', "no_text", "text"),
     "number": (b'{"text": 5}', "no_text", "text"),
     "no object": (b"5", "no_text", "text"),
     "bad chat": (b'{"messages": [5]}', "no_text", "message|text"),
@@ -121,15 +121,16 @@ def test_an_array_that_ends_early(rest):
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "txt"])
-@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", zstd_compress)])
+@pytest.mark.parametrize(("suffix", "compress"), COMPRESSORS.items())
 def test_a_truncated_archive_keeps_only_whole_documents(suffix, compress, kind):
     texts = numbered(40)
     raw = (json_lines(texts) if kind == "jsonl" else "|".join(texts)).encode()
     half = len(raw) // 2
-    path = write(f"a.{kind}.{suffix}", compress(raw[:half]) + compress(raw[half:])[:-30])
-    assert re.search(rf"{path}.*(ends|truncated)", refusal(path, separator="|"))
+    path = write(f"a.{kind}.{suffix}", compress(raw[:half]) + compress(raw[half:])[:-60])
+    options = {"separator": "|"} if kind == "txt" else {}
+    assert re.search(rf"{path}.*(ends|truncated)", refusal(path, **options))
     with sizes(BLOCK_BYTES=64):
-        assert build(path, separator="|", skip_bad=True).skipped == {"truncated": 1}
+        assert build(path, skip_bad=True, **options).skipped == {"truncated": 1}
     kept = len(texts_in())
     assert 10 < kept < 40
     assert_holds(texts[:kept])
@@ -149,8 +150,13 @@ def with_a_wrong_checksum():
         ("a.txt.zst", b"this was never compressed"),
         ("a.parquet", b"PAR1 and no more of it"),
         ("a.parquet", b""),
+        ("a.txt.xz", b"this was never compressed"),
+        ("a.txt.xz", COMPRESSORS["xz"](b"one") + b"?" + COMPRESSORS["xz"](b"two")[1:]),
+        ("a.txt.bz2", COMPRESSORS["bz2"](b"one") + b"?" + COMPRESSORS["bz2"](b"two")[1:]),
+        ("a.arrow", b"ARROW1 and no more of it"),
+        ("a.arrow", b""),
     ],
-    ids=["checksum", "gz", "zst", "parquet", "empty parquet"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_damaged_file_is_skipped_whole(name, content):
     sources = [write(name, content), write("b.txt", "kept")]
@@ -160,7 +166,7 @@ def test_a_damaged_file_is_skipped_whole(name, content):
     assert_holds(["kept"])
 
 
-@pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.zst"])
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.zst", "a.csv.xz", "a.txt.bz2"])
 def test_an_archive_of_no_bytes_is_a_failed_download(name):
     assert name in refusal([write(name, b""), write("b.txt", "kept")])
 
@@ -168,12 +174,40 @@ def test_an_archive_of_no_bytes_is_a_failed_download(name):
 @pytest.mark.usefixtures("_divided")
 @pytest.mark.parametrize(
     ("value", "cause"),
-    [(None, "no_text"), (b"x" * 30_000, "over_limit"), (b"\xe9", "bad_encoding")],
+    [(b"x" * 30_000, "over_limit"), (b"\xe9", "bad_encoding")],
 )
 def test_a_bad_parquet_row(value, cause):
     column = pa.array([b"a", b"b", b"c", value, b"d"], pa.binary()).view(pa.string())
     pq.write_table(pa.table({"text": column}), "a.parquet", row_group_size=2)
     assert_stops_or_skips("a.parquet", 4, cause, "row", list("abcd"))
+
+
+def test_a_parquet_page_with_a_wrong_checksum():
+    table = pa.table({"text": ["ferry", "piano"]})
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pq.write_table(table, "a.parquet", 1, **options)
+    write("a.parquet", Path("a.parquet").read_bytes().replace(b"piano", b"pixno"))
+    assert_stops_or_skips("a.parquet", 2, "damaged", "damaged", ["ferry"])
+
+
+def test_arrow_offsets_that_point_outside_the_text():
+    content = write_arrow("a.arrow", pa.table({"text": ["ferry", "piano"]})).read_bytes()
+    write("a.arrow", content.replace(b"\5\0\0\0\n\0\0\0", b"\5\0\0\x7f\n\0\0\0"))
+    assert "damaged" in refusal("a.arrow")
+
+
+def test_an_arrow_stream_that_ends_inside_a_batch():
+    content = write_arrow("a.arrow", pa.table({"text": numbered(6)})).read_bytes()
+    assert "truncated" in refusal(write("a.arrow", content[:-20]))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.json", "a.csv", "a.parquet", "a.arrow"])
+def test_a_git_lfs_pointer(name):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 123456\n"
+    sources = [write(name, pointer), write("b.txt", pointer + "is what one looks like")]
+    assert re.search(f"{name}.*git lfs pull", refusal(sources))
+    assert build(sources, skip_bad=True).skipped == {"lfs_pointer": 1}
+    assert_holds([pointer + "is what one looks like"])
 
 
 def test_a_damaged_row_group_spares_the_others():

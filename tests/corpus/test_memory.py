@@ -96,3 +96,10 @@ def test_parquet_rows_that_a_dictionary_makes_look_small():
     texts = pa.DictionaryArray.from_arrays([0] * 600 + [1] * 300, ["short", MEGABYTE.decode()])
     pq.write_table(pa.table({"text": texts}), "a.parquet", store_schema=False)
     assert build_within_limit("a.parquet", "--dedupe", limit=250).counts["duplicates"] == 898
+
+
+def test_a_csv_row_just_under_the_limit_and_one_far_over_it():
+    head = b'id,text\n1,"' + MEGABYTE * 16 + b'"\n2,"'
+    write_archive("a.csv.zst", head, MEGABYTE, 200, b'"\n')
+    manifest = build_within_limit("a.csv.zst", "--skip-bad")
+    assert (manifest.skipped, manifest.counts["text_bytes"]) == ({"over_limit": 1}, 16 * MB)

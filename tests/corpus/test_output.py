@@ -6,10 +6,15 @@ import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from atom_fast import build_corpus
 from atom_fast.corpus import Manifest
+from atom_fast.corpus._collector import ENTRY, task_file
+from atom_fast.corpus._manifest import SHARD_NAME
+from atom_fast.corpus._settings import Settings
+from atom_fast.corpus._write import lay_out
 from tests.corpus.support import (
     BOS,
     EOS,
@@ -172,6 +177,19 @@ def test_dedupe_leaves_no_document_in_both_splits():
     assert sorted(texts_in() + texts_in(split="val")) == texts
 
 
+@pytest.mark.parametrize(("count", "first"), [(1000, "train_000.i16"), (1001, "train_0000.i16")])
+def test_the_names_of_many_shards_sort_in_order(count, first, tmp_path):
+    """Of the plan alone, as a thousand shards take seconds to write."""
+    entries = np.zeros(count, ENTRY)
+    entries["ids"] = 5
+    entries.tofile(task_file(tmp_path, 0, "entries"))
+    settings = Settings(**build(write("a.txt", "a"), shard_ids=5).settings)
+    names = [plan.file for plan in lay_out(tmp_path, 1, count, settings)]
+    assert (names[0], len(names)) == (first, count)
+    assert names == sorted(set(names))
+    assert all(map(SHARD_NAME.match, names))
+
+
 def test_a_shuffle_is_fixed_by_its_seed_and_mixes_files_and_shards():
     texts = numbered(60)
     write("in/a.jsonl", json_lines(texts[:30]))
@@ -205,7 +223,7 @@ def test_the_bytes_depend_on_neither_workers_nor_task_sizes(mixed):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("format", "csv"), ("separator", ""), ("encoding", "klingon"), ("encoding", "hex")],
+        *[("format", "xlsx"), ("separator", ""), ("encoding", "klingon"), ("encoding", "hex")],
         *[("min_bytes", -1), ("shard_ids", 0), ("workers", 0), ("pack_mode", "tight")],
         *[("val_share", share) for share in (-0.1, 1.5, float("nan"))],
         *[("max_span_bytes", size) for size in (0, (1 << 20) + 1)],

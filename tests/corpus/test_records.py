@@ -1,6 +1,5 @@
 """JSON Lines, JSON arrays and Parquet."""
 
-import gzip
 import json
 from pathlib import Path
 
@@ -11,15 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.corpus.support import (
+    COMPRESSORS,
     TEXTS,
     assert_holds,
     build,
+    csv_text,
     json_lines,
     numbered,
     rebuild,
     sizes,
     write,
-    zstd_compress,
+    write_arrow,
 )
 
 LINES = json_lines(TEXTS)
@@ -47,14 +48,18 @@ def test_files_as_people_save_them(name, content, saved):
     assert_holds(TEXTS)
 
 
-@pytest.mark.parametrize(("suffix", "compress"), [("gz", gzip.compress), ("zst", zstd_compress)])
+@pytest.mark.parametrize(("suffix", "compress"), COMPRESSORS.items())
 def test_every_format_may_be_compressed(suffix, compress):
     pq.write_table(pa.table({"text": TEXTS}), "plain")
     write(f"in/a.jsonl.{suffix}", compress(LINES.encode("utf-16")))
     write(f"in/b.json.{suffix}", compress(ARRAY.encode()))
     write(f"in/c.parquet.{suffix}", compress(Path("plain").read_bytes()))
+    write_arrow("plain", pa.table({"text": TEXTS}))
+    write(f"in/d.arrow.{suffix}", compress(Path("plain").read_bytes()))
+    write(f"in/e.csv.{suffix}", compress(csv_text([["text"], *zip(TEXTS)]).encode()))
+    write("in/no suffix.jsonl", compress(LINES.encode()))
     build("in")
-    assert_holds(TEXTS * 3)
+    assert_holds(TEXTS * 6)
 
 
 def test_a_json_file_of_one_object():
@@ -75,6 +80,12 @@ def test_a_named_encoding(name):
         ({"content": "x"}, "x"),
         ({"text": "same", "content": "same"}, "same"),
         ({"text": None, "content": "x"}, "x"),
+        ({"Text": "a"}, "a"),
+        ({"Text": "other", "text": "a"}, "a"),
+        ({"text": None, "CONTENT": "a"}, "a"),
+        ({"text": ["a", "", "b", None]}, "a\n\nb"),
+        ({"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}, "a\nb"),
+        ({"text": "a", "conversations": CHAT, "system": "s"}, "a"),
         ({"meta": {"text": "inner"}, "text": "outer"}, "outer"),
         ({"text": "\ufeff\r\n a\0b|c \r\n"}, "\ufeff\r\n a\0b|c \r\n"),
         ({"text": "🎹", "score": float("nan"), "id": 10**30}, "🎹"),
@@ -85,7 +96,7 @@ def test_a_named_encoding(name):
 def test_the_text_of_a_record(record, text):
     write("in/a.jsonl", json.dumps(record))
     write("in/b.json", json.dumps([record]))
-    build("in", separator="|")
+    build("in")
     assert_holds([text, text])
 
 
@@ -116,6 +127,23 @@ def test_parquet_rows_keep_their_order(name, column, kind):
     with sizes(TASK_BYTES=300):
         build(name)
     assert_holds(texts)
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_stream, pa.ipc.new_file])
+@pytest.mark.parametrize("block", [50, 1 << 20])
+def test_arrow_in_both_forms(new, block):
+    texts = numbered(30)
+    with sizes(BLOCK_BYTES=block):
+        build(write_arrow("a.arrow", pa.table({"id": range(30), "Text": texts}), new, rows=20))
+    assert_holds(texts)
+
+
+@pytest.mark.parametrize(("suffix", "padding"), [("xz", b"\0" * 8), ("bz2", b"")])
+def test_archives_that_were_joined(suffix, padding):
+    streams = [COMPRESSORS[suffix](json_lines([text]).encode()) + padding for text in TEXTS]
+    with sizes(BLOCK_BYTES=7):
+        build(write(f"a.jsonl.{suffix}", b"".join(streams)))
+    assert_holds(TEXTS)
 
 
 def test_parquet_chat():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from atom_fast.corpus import CorpusError
-from tests.corpus.support import assert_holds, build, json_lines, refusal, snapshot, write
+from tests.corpus.support import assert_holds, build, json_lines, refusal, run, snapshot, write
 
 
 def named(*names):
@@ -81,7 +81,6 @@ def test_format_overrides_every_suffix():
     [
         ("photo.jpg", Path.touch),
         ("README", Path.touch),
-        (".DS_Store", Path.touch),
         ("archive.gz", Path.touch),
         ("pipe.txt", os.mkfifo),
         ("dangling.txt", lambda path: path.symlink_to("nowhere")),
@@ -116,3 +115,82 @@ def test_the_output_may_lie_inside_a_source():
 def test_a_name_cannot_steer_the_terminal():
     write("in/\x1b[2Jred.jsonl", "{")
     assert "\x1b" not in refusal("in")
+
+
+CLUTTER = [
+    *("_SUCCESS", ".part-0.json.crc", "_metadata", "_committed_123", "_temporary/0/part-1.json"),
+    *(".DS_Store", "__MACOSX/a.json", "._a.json", "Thumbs.db", "~$a.csv", ".git/a.txt"),
+    *(".ipynb_checkpoints/a-checkpoint.json", "dataset_info.json", "state.json"),
+    *("dataset_dict.json", "cache-0123456789abcdef.arrow"),
+]
+
+
+@pytest.mark.parametrize("skip_bad", [False, True])
+def test_what_tools_leave_is_passed_over_and_counted(skip_bad):
+    for name in ("_posts/_index.json", "a.json", "b/state.json", *CLUTTER):
+        write(f"in/{name}", json_lines([name]))
+    manifest = build("in", skip_bad=skip_bad)
+    assert_holds(["_posts/_index.json", "a.json", "b/state.json"])
+    assert (manifest.counts["passed_over"], manifest.skipped) == (len(CLUTTER), {})
+    write("in/b/.DS_Store", "")
+    result = run("corpus", "in", "-o", "out", "--val-share", 0, *["--skip-bad"] * skip_bad)
+    assert f"left out: {len(CLUTTER)} hidden" in result.output
+
+
+@pytest.mark.parametrize(
+    ("sources", "read", "passed_over"),
+    [
+        (["in/**/*.txt"], ["in/a.txt"], 1),
+        (["in/.b.txt", "in/__MACOSX"], ["in/.b.txt", "in/__MACOSX/c.txt"], None),
+        (["in/.*.txt", "in/__MACOSX/*"], ["in/.b.txt", "in/__MACOSX/c.txt"], None),
+        (["in", "in/.b.txt"], ["in/.b.txt", "in/a.txt"], 1),
+    ],
+)
+def test_what_is_named_is_read(sources, read, passed_over):
+    named("in/a.txt", "in/.b.txt", "in/__MACOSX/c.txt")
+    assert build(sources).counts.get("passed_over") == passed_over
+    assert_holds(read)
+
+
+def test_a_folder_of_only_hidden_files():
+    named("in/.a.txt")
+    assert "hidden" in refusal("in")
+
+
+def test_a_readme_beside_records_is_named(recwarn):
+    named("in/README.md", "in/story.txt")
+    build("in", "texts")
+    write("in/data/a.jsonl", json_lines(["one"]))
+    build(["in/README.md", "in/data"], "named")
+    assert not recwarn
+    build("in")
+    assert ["README.md" in str(each.message) for each in recwarn] == [True]
+    assert_holds(["in/README.md", "one", "in/story.txt"])
+
+
+@pytest.mark.parametrize(("name", "advice"), [("a.tar.gz", "unpack"), ("a.xlsx", "CSV")])
+def test_no_advice_leads_to_a_misread(name, advice):
+    message = refusal(named(name))
+    assert advice in message
+    assert "--format" not in message
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "flag"),
+    [
+        ("a.txt", {"field": "text"}, "--field"),
+        ("a.jsonl", {"separator": "|"}, "--separator"),
+        ("a.csv", {"separator": ";"}, "--separator"),
+        ("a.json", {"keep_bytes": True}, "--keep-bytes"),
+        ("a.parquet", {"encoding": "cp1252"}, "--encoding"),
+        ("a.txt", {"encoding": "cp1252", "keep_bytes": True}, "--encoding"),
+    ],
+)
+def test_an_option_that_applies_to_no_input(name, options, flag):
+    assert refusal(named(name), skip_bad=True, **options).startswith(f"{flag} applies only")
+
+
+def test_an_option_may_apply_to_some_inputs():
+    sources = [write("a.txt", "a|b"), write("b.jsonl", json_lines(["c|d"], "body"))]
+    build(sources, separator="|", field="body")
+    assert_holds(["a", "b", "c|d"])

@@ -1,0 +1,142 @@
+"""Chats in the shapes of public datasets."""
+
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.corpus.support import ROOT, assert_holds, build, refusal, write, write_arrow
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+HI = {"role": "user", "content": "Hi"}
+CALL = {"name": "tide", "arguments": '{"port": "Sète"}'}
+USE = {"type": "tool_use", "id": "1", "name": "tide", "input": {"port": "Sète"}}
+CALLED = 'assistant (tool call): tide({"port": "Sète"})'
+
+
+def assistant(content=None, **rest):
+    return {"role": "assistant", "content": content, **rest}
+
+
+CHATS = {
+    "sharegpt": (
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]},
+        "human: Hi\ngpt: Yes",
+    ),
+    "beside a null text": ({"text": None, "conversation": [HI]}, "user: Hi"),
+    "strings": ({"conversations": ["Hi", "Yes"]}, "Hi\nYes"),
+    "system": ({"system": "Be brief.", "messages": [HI]}, "system: Be brief.\nuser: Hi"),
+    "system in parts": (
+        {"messages": [HI], "system": [{"type": "text", "text": "a"}]},
+        "system: a\nuser: Hi",
+    ),
+    "system twice": (
+        {"system": "a", "messages": [{"role": "system", "content": "a"}, HI]},
+        "system: a\nuser: Hi",
+    ),
+    "no system": ({"system": None, "tools": [], "messages": [HI]}, "user: Hi"),
+    "tools": (
+        {"tools": [{"name": "tide"}], "messages": [HI]},
+        'tools: [{"name": "tide"}]\nuser: Hi',
+    ),
+    "reasoning": (
+        {"messages": [assistant("4", reasoning_content="2+2")]},
+        "assistant (reasoning): 2+2\nassistant: 4",
+    ),
+    "a bare call": (
+        {
+            "messages": [
+                assistant(tool_calls=[{"id": "1", "type": "function", "function": CALL}]),
+                {"role": "tool", "tool_call_id": "1", "content": "low"},
+            ]
+        },
+        f"{CALLED}\ntool: low",
+    ),
+    "words and a call": (
+        {"messages": [assistant("Wait.", function_call=CALL)]},
+        f"assistant: Wait.\n{CALLED}",
+    ),
+    "blocks": (
+        {
+            "messages": [
+                assistant([{"type": "thinking", "thinking": "Hm", "signature": "x"}, USE]),
+                {
+                    "role": "user",
+                    "content": [
+                        {"type": "tool_result", "content": [{"type": "text", "text": "low"}]},
+                        {"type": "text", "text": "So?"},
+                        {"type": "text", "text": "Well?"},
+                    ],
+                },
+            ]
+        },
+        f"assistant (reasoning): Hm\n{CALLED}\nuser (tool result): low\nuser: So?\nWell?",
+    ),
+    "a refusal": ({"messages": [assistant(refusal="No.")]}, "assistant: No."),
+    "nothing said": ({"messages": [assistant("", weight=0), HI]}, "assistant: \nuser: Hi"),
+    "a result that is an object": (
+        {"messages": [{"role": "tool", "content": {"level": 2}}]},
+        'tool: {"level": 2}',
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CHATS)
+def test_the_text_of_a_chat(case):
+    record, text = CHATS[case]
+    write("in/a.jsonl", json.dumps(record))
+    pq.write_table(pa.Table.from_pylist([record]), "in/b.parquet")
+    write_arrow("in/c.arrow", pa.Table.from_pylist([record]))
+    build("in")
+    assert_holds([text] * 3)
+
+
+def test_the_example_of_the_manual():
+    page = (ROOT / "docs/corpus.md").read_text("utf-8")
+    record, text = re.search(r"(?s)```json\n(.*?)```.*?```text\n(.*?)\n```", page).groups()
+    build(write("a.json", record))
+    assert_holds([text])
+
+
+def test_what_is_left_out_is_named():
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "Hi"}]
+    write("a.jsonl", json.dumps({"messages": [{"role": "user", "name": "Al", "content": parts}]}))
+    with pytest.warns(UserWarning, match="parts of type 'image_url', the key 'name'$"):
+        build("a.jsonl")
+    assert_holds(["user: Hi"])
+
+
+def test_a_message_with_no_known_content():
+    write("a.jsonl", json.dumps({"messages": [{"role": "user", "utterance": "Hi"}]}))
+    assert "'utterance'" in refusal("a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("field", "text"),
+    [
+        ("chosen", "system: s\nuser: Hi"),
+        (["system", "chosen"], "s\nuser: Hi"),
+        (["chosen", "rejected"], "system: s\nuser: Hi\nassistant: No"),
+    ],
+)
+def test_a_named_chat_has_its_system_prompt_once(field, text):
+    record = {"system": "s", "chosen": [HI], "rejected": [assistant("No")]}
+    build(write("a.jsonl", json.dumps(record)), field=field)
+    assert_holds([text])
+
+
+def test_rows_of_text_and_rows_of_chat_in_one_table():
+    pq.write_table(pa.table({"text": ["a", None], "conversations": [None, [HI]]}), "a.parquet")
+    build("a.parquet")
+    assert_holds(["a", "user: Hi"])
+
+
+@pytest.mark.skipif(not hasattr(pa, "json_"), reason="needs pyarrow 19")
+def test_messages_that_are_stored_as_json():
+    messages = pa.array([json.dumps(HI), json.dumps(assistant([USE]))], pa.json_())
+    column = pa.ListArray.from_arrays([0, 2], messages)
+    build(write_arrow("a.arrow", pa.table({"messages": column})))
+    assert_holds([f"user: Hi\n{CALLED}"])
