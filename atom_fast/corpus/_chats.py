@@ -17,6 +17,8 @@ PREAMBLE = {"system": "system", "system_prompt": "system", "tools": "tools", "fu
 _ROLES = ("role", "from")
 _CONTENTS = ("content", "value", "text", "parts")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALLS = ("tool_calls", "function_call")
+_MORE_TO_READ = {*_REASONING, *_CALLS, "refusal"}
 _BOOKKEEPING = {
     "type",
     "id",
@@ -26,6 +28,7 @@ _BOOKKEEPING = {
     "signature",
     "cache_control",
 }
+_MOST_KEYS = 100
 
 Pieces = Iterator[tuple[str, str]]  # A kind, which is empty for what is simply said, and a text.
 
@@ -40,6 +43,7 @@ class PlainMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
     content: str | list[_PlainPart]
     role: str | None = None
+    weight: float | None = None
 
 
 def plain_chat(messages: list[PlainMessage]) -> bytes:
@@ -60,6 +64,7 @@ def _line(label: str | None, text: bytes) -> bytes:
 class Chats:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
+        self._unremarkable = set(_BOOKKEEPING)  # And the keys that were noted already.
 
     def text(self, items: list[Any], preamble: dict[str, Any]) -> bytes:
         """Of a list of messages, or of strings."""
@@ -79,7 +84,9 @@ class Chats:
         if not isinstance(message, dict):
             raise Broken("no_text", f"{message!r:.40} is neither a string nor a message")
         role, content = message.get("role"), message.get("content")
-        if len(message) == 2 and type(role) is type(content) is str:
+        if type(role) is type(content) is str and _MORE_TO_READ.isdisjoint(message):
+            if len(message) > 2:
+                self._leave_out(message, read=("role", "content"))
             return _line(role, content.encode())
 
         # Arrow gives each message the keys of all the others, with nulls.
@@ -103,7 +110,7 @@ class Chats:
             yield from self._content(content)
         if refusal := message.pop("refusal", None):
             yield "", _str(refusal)
-        for key in ("tool_calls", "function_call"):
+        for key in _CALLS:
             if calls := message.pop(key, None):
                 for call in calls if isinstance(calls, list) else [calls]:
                     yield "tool call", self._call(call)
@@ -148,9 +155,13 @@ class Chats:
         self._leave_out(rest)
         return f"{name}({'' if arguments is None else _str(arguments)})"
 
-    def _leave_out(self, rest: dict[str, Any]) -> None:
+    def _leave_out(self, rest: dict[str, Any], read: tuple[str, ...] = ()) -> None:
         for key, value in rest.items():
-            if value and isinstance(value, str | bytes | list | dict) and key not in _BOOKKEEPING:
+            if key in read or key in self._unremarkable:
+                continue
+            if value and not isinstance(value, int | float):
+                if len(self._unremarkable) < _MOST_KEYS:
+                    self._unremarkable.add(key)
                 self._tally.note_unread(f"the key {key!r:.40}")
 
 

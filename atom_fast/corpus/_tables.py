@@ -15,7 +15,7 @@ from atom_fast.corpus._records import Records
 from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._streams import Blocks, Stream, bad_encoding
 
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
 _DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n', re.IGNORECASE)
 _HEAD_LINES, _HEAD_CHARACTERS = 30, 1 << 16  # Where the header is looked for.
 # Decoding gives neither. Like the stand-ins of bytes that are not UTF-8, they cannot be encoded.
@@ -106,6 +106,8 @@ def _header(head: list[str], delimiters: str, records: Records, encoding: str) -
         delimiters, start = declared[1], 1
     best, first, best_width = None, [], 0
     for delimiter in delimiters:
+        if best and delimiters[0] == "\t":  # In TSV, commas are seldom anything but text.
+            break
         reader, widths = csv.reader(head[start:], delimiter=delimiter), [0]
         for row in reader:
             if width := sum(bool(cell.strip()) for cell in row):

@@ -49,6 +49,12 @@ def test_files_as_spreadsheets_save_them(saved):
     assert manifest.counts["empty"] == 0
 
 
+@pytest.mark.parametrize("saved", ["tabs", "semicolons", "clean"])
+def test_tsv_may_have_another_delimiter(saved):
+    build(write("a.tsv", SAVED[saved]))
+    assert_holds(TEXTS)
+
+
 def test_tsv_as_a_spreadsheet_saves_it():
     build(write("a.txt", SAVED["tabs"].encode("utf-16")), format="tsv")
     assert_holds(TEXTS)
