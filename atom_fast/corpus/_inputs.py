@@ -40,7 +40,7 @@ _ADVICE_OF_SUFFIX = {
 _LEFT_BY_TOOLS = re.compile(
     r"_SUCCESS|_temporary|_(common_|spark_)?metadata|_(started|committed)_\w*\d+|.*_\$folder\$"
     r"|__MACOSX|Icon\r|Thumbs\.db|[Dd]esktop\.ini|~\$.*|__pycache__"
-    r"|dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}(_\w+)?\.arrow"
+    r"|dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}(_\w+)?\.arrow|.*_(builder|info)\.lock"
 )
 _ABOUT_A_DATASET = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|contributing|data(set)?_?(card|sheet))\b",

@@ -104,7 +104,8 @@ def _header(head: list[str], delimiters: str, records: Records, encoding: str) -
     start = 0
     if head and (declared := _DECLARED.fullmatch(head[0])):
         delimiters, start = declared[1], 1
-    best, first, best_width = None, [], 0
+    best, best_width = None, 0
+    first: list[str] = []
     for delimiter in delimiters:
         if best and delimiters[0] == "\t":  # In TSV, commas are seldom anything but text.
             break

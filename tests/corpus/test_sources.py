@@ -121,7 +121,7 @@ CLUTTER = [
     *("_SUCCESS", ".part-0.json.crc", "_metadata", "_committed_123", "_temporary/0/part-1.json"),
     *(".DS_Store", "__MACOSX/a.json", "._a.json", "Thumbs.db", "~$a.csv", ".git/a.txt"),
     *(".ipynb_checkpoints/a-checkpoint.json", "dataset_info.json", "state.json"),
-    *("dataset_dict.json", "cache-0123456789abcdef.arrow"),
+    *("dataset_dict.json", "cache-0123456789abcdef.arrow", "0.0.0_builder.lock"),
 ]
 
 
