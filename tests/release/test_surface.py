@@ -55,7 +55,10 @@ def test_every_command_takes_its_flags(released):
         assert not [flag for flag in new.keys() - old.keys() if new[flag]["required"]]
         for flag, was in old.items():
             assert set(was["choices"]) <= set(new[flag]["choices"])
-            assert {**new[flag], "choices": was["choices"]} == was, f"{name} {flag}"
+            # An option may gain choices, and may become repeatable.
+            assert new[flag]["multiple"] >= was["multiple"]
+            widened = {key: was[key] for key in ("choices", "multiple")}
+            assert {**new[flag], **widened} == was, f"{name} {flag}"
 
 
 @pytest.mark.parametrize(
