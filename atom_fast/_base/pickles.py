@@ -12,7 +12,7 @@ _UNTOLD: dict[str, type] = {}
 class PickledByName:
     """The base of every public class that can be pickled. A user's subclass pickles as usual."""
 
-    __slots__ = ()
+    __slots__: tuple[str, ...] = ()
 
     def __init_subclass__(cls, *, once_in: str | None = None, **options: Any) -> None:
         """`once_in` is the sub-package that the first release's pickles name for the class."""

@@ -192,7 +192,10 @@ class Atomizer(PickledByName, once_in="atoms"):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_native": Atomizer.state_dict(self)}
+        state = Atomizer.state_dict(self)
+        # A tensor made here would be freed, and its shared memory closed, before a child starts.
+        state["context_group"] = state["context_group"].tolist()
+        return {**vars(self), "_native": state}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         state = attributes["_native"]

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import overload
+from typing import Any, overload
 
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from atom_fast._base.pickles import PickledByName
+from atom_fast._base.workers import SentAsCopy
 from atom_fast.atoms._packet import LABELS, AtomPacket
 
 
 @dataclass(frozen=True, eq=False)
-class Spans(PickledByName, once_in="atoms"):
+class Spans(PickledByName, SentAsCopy, once_in="atoms"):
     """Where n packets lie: `starts` and `ends` (int64 [n]) and `boundaries` (uint8 codes [n])."""
 
     starts: torch.Tensor
@@ -68,3 +70,12 @@ class AtomBatch(Spans, once_in="atoms"):
                 duration=float(end - start),
                 features=self.features[row].clone(),
             )
+
+
+def _listed(batch: list[Any], **_: Any) -> list[Any]:
+    return list(batch)
+
+
+# The table is how torch's manual says to extend a DataLoader's default collation.
+default_collate_fn_map.setdefault(AtomPacket, _listed)
+default_collate_fn_map.setdefault(Spans, _listed)

@@ -9,6 +9,7 @@ from torch.utils import dlpack
 
 from atom_fast import _native
 from atom_fast._base.pickles import PickledByName
+from atom_fast._base.workers import SentAsCopy
 
 # For a capsule, the public function only calls the private one, at the cost of a Python frame.
 from_dlpack: Callable[[Any], torch.Tensor] = getattr(torch._C, "_from_dlpack", dlpack.from_dlpack)
@@ -27,7 +28,7 @@ LABELS = (
 
 
 @dataclass(frozen=True, eq=False)
-class AtomPacket(PickledByName, once_in="atoms"):
+class AtomPacket(PickledByName, SentAsCopy, once_in="atoms"):
     """A span of bytes, its place in the stream, and `features`, a float32 tensor of 320.
 
     Making a tensor costs more than all the rest of a packet, so it is made when first read.

@@ -7,6 +7,7 @@ import torch
 
 from atom_fast._base.errors import Status as Status
 from atom_fast._base.pickles import PickledByName
+from atom_fast._base.workers import SentAsCopy
 
 _CAUSES = {
     Status.NO_ALLOWED_TOKEN: "no allowed token: every one is masked or has a score of -inf",
@@ -18,7 +19,7 @@ _CAUSES = {
 _ROWS_NAMED = 20
 
 
-class SamplingError(PickledByName, ValueError, once_in="sampling"):
+class SamplingError(PickledByName, SentAsCopy, ValueError, once_in="sampling"):
     """Some rows could not be sampled. They kept their state, and the other rows moved on.
 
     Attributes:
