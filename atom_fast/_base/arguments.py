@@ -1,10 +1,11 @@
 """Checks of plain arguments. Each error names the argument."""
 
+import itertools
 import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 MAX_COUNT = (1 << 63) - 1
@@ -12,6 +13,10 @@ MAX_SEED = (1 << 64) - 1
 
 # Larger doubles round to a float32 infinity.
 _FLOAT32_BOUND = 2.0**128 - 2.0**103
+# An array of up to this many values is listed in no time, so its items can speak for themselves.
+_FEW_VALUES = 1 << 16
+# Text is refused as bytes too: a byte's value is seldom its token's id.
+_NOT_SEQUENCES = (str, bytes, bytearray, Mapping)
 
 
 def integer(
@@ -55,33 +60,72 @@ def optional_flag(name: str, value: Any, default: bool) -> bool:
     return bool(value)
 
 
-def items(name: str, values: Any, *, ordered: bool = True) -> list[Any]:
-    """Text is refused as bytes too: a byte's value is seldom its token's id."""
+def known_length(values: Any) -> int:
+    """How many items a sequence or set has. 0 for the rest, which is read or refused later."""
+    if isinstance(values, range):  # `len` overflows on a long one.
+        return max(0, -((values.start - values.stop) // values.step))
+    is_sized = isinstance(values, Sized) and getattr(values, "ndim", 1) > 0
+    return len(values) if is_sized and not isinstance(values, _NOT_SEQUENCES) else 0
+
+
+def iterable(name: str, values: Any, *, ordered: bool = True) -> Iterable[Any]:
     if hasattr(values, "tolist"):
         values = values.tolist()
-    refused = isinstance(values, str | bytes | bytearray | Mapping)
     if (
-        refused
+        isinstance(values, _NOT_SEQUENCES)
         or not isinstance(values, Iterable)
         or (ordered and isinstance(values, set | frozenset))
     ):
         raise TypeError(f"{name} must be a sequence, not {type(values).__name__}")
-    return list(values)
+    return values
 
 
-def pairs(name: str, values: Any) -> list[list[Any]]:
-    listed = values.items() if isinstance(values, Mapping) else items(name, values, ordered=False)
-    found = [items(f"each item of {name}", pair) for pair in listed]
+def check_size(name: str, values: Any, most: int, most_values: int | None = None) -> None:
+    """Refuses, unread, more than `most` items, or an array of more than `most_values` in all."""
+    if (found := known_length(values)) > most:
+        raise ValueError(f"the length of {name} must be at most {most:,}, not {found:,}")
+    if getattr(values, "ndim", 1) > 1:
+        # An array with no columns still has a list for each row.
+        size = math.prod(extent or 1 for extent in values.shape)
+        if size > max(most_values or most, _FEW_VALUES):
+            raise ValueError(f"{name} holds too many values: its shape is {list(values.shape)}")
+
+
+def items(
+    name: str,
+    values: Any,
+    most: int | None = None,
+    *,
+    most_values: int | None = None,
+    ordered: bool = True,
+) -> list[Any]:
+    """With `most`, an iterator is read no further than one item past that many."""
+    if type(values) in (list, tuple) and (most is None or len(values) <= most):
+        return list(values)
+    if most is None:
+        return list(iterable(name, values, ordered=ordered))
+    check_size(name, values, most, most_values)
+    found = list(itertools.islice(iterable(name, values, ordered=ordered), most + 1))
+    if len(found) > most:
+        raise ValueError(f"the length of {name} must be at most {most:,}, but it is longer")
+    return found
+
+
+def pairs(name: str, values: Any, most: int | None = None) -> list[list[Any]]:
+    given = values.items() if isinstance(values, Mapping) else values
+    listed = items(name, given, most, most_values=most and 2 * most, ordered=False)
+    found = [items(f"each item of {name}", pair, 2) for pair in listed]
     if any(len(pair) != 2 for pair in found):
         raise ValueError(f"{name} must hold pairs")
     return found
 
 
 def one_per_row(name: str, values: Any, rows: int) -> list[Any]:
-    found = items(name, values)
-    if len(found) != rows:
-        raise ValueError(f"{name} must have one item per row: {rows}, not {len(found)}")
-    return found
+    if (count := known_length(values)) <= rows:
+        found = items(name, values, rows)
+        if (count := len(found)) == rows:
+            return found
+    raise ValueError(f"{name} must have one item per row: {rows}, not {count}")
 
 
 def counts(name: str, values: Any, rows: int) -> list[int]:

@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from atom_fast._base.arguments import integer
 from atom_fast._base.bitmask import Words, pack_bits
 from atom_fast._contract.declarations import Entries, Field, Forbids
-from atom_fast._contract.params import DECLARATIONS, SamplingParams, float32
-
-MAX_ENTRIES = 1 << 24
+from atom_fast._contract.params import DECLARATIONS, MAX_ENTRIES, SamplingParams, float32
 
 _PLACES = [(name, place) for name, each in DECLARATIONS.items() for place in each.places]
 _FIELDS = {place.name or name: place for name, place in _PLACES if isinstance(place, Field)}

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from atom_fast._base.arguments import MAX_SEED, integer, items, non_negative, pairs, real
+from atom_fast._base.arguments import (
+    MAX_SEED,
+    check_size,
+    integer,
+    items,
+    iterable,
+    non_negative,
+    pairs,
+    real,
+)
 from atom_fast._base.pickles import PickledByName
 from atom_fast._contract.declarations import (
     Converted,
@@ -21,6 +30,7 @@ from atom_fast._contract.declarations import (
 
 MAX_VOCAB = 1 << 20
 MAX_HISTORY = 1 << 28
+MAX_ENTRIES = 1 << 24
 # Matching costs history x length at worst, so n-grams and bad words have a longest length.
 MAX_PHRASE = 1024
 # Top-p aims a little low, so that ten equal logits at p = 0.3 keep three in any precision.
@@ -69,7 +79,7 @@ def _token(name: str, value: Any) -> int:
 
 
 def _tokens(name: str, values: Any) -> tuple[int, ...]:
-    return tuple(_token(name, value) for value in items(name, values, ordered=False))
+    return tuple(_token(name, value) for value in items(name, values, MAX_ENTRIES, ordered=False))
 
 
 def _mapping(name: str, found: list[tuple[int, Any]]) -> tuple[tuple[int, Any], ...]:
@@ -84,7 +94,7 @@ def _mapping(name: str, found: list[tuple[int, Any]]) -> tuple[tuple[int, Any], 
 def _tokens_by_step(name: str, values: Any) -> _Pairs:
     found = [
         (integer(f"a step in {name}", step, 0, _MAX_FORCED_STEP), _token(name, token))
-        for step, token in pairs(name, values)
+        for step, token in pairs(name, values, MAX_ENTRIES)
     ]
     return _mapping(name, found)
 
@@ -92,13 +102,14 @@ def _tokens_by_step(name: str, values: Any) -> _Pairs:
 def _biases(name: str, values: Any) -> tuple[tuple[int, float], ...]:
     found = [
         (_token(name, token), real(f"a value in {name}", bias, minus_infinity=True))
-        for token, bias in pairs(name, values)
+        for token, bias in pairs(name, values, MAX_VOCAB)
     ]
     return _mapping(name, found)
 
 
 def _ranges(name: str, values: Any) -> _Pairs:
-    found = tuple((_token(name, first), _token(name, last)) for first, last in pairs(name, values))
+    listed = pairs(name, values, MAX_ENTRIES)
+    found = tuple((_token(name, first), _token(name, last)) for first, last in listed)
     for first, last in found:
         if first > last:
             raise ValueError(f"{name} holds the reversed range ({first}, {last})")
@@ -106,11 +117,14 @@ def _ranges(name: str, values: Any) -> _Pairs:
 
 
 def _words(name: str, values: Any) -> tuple[tuple[int, ...], ...]:
-    listed = items(name, values, ordered=False)
-    words = tuple(_tokens(name, items(f"each item of {name}", word)) for word in listed)
-    for word in words:
-        integer(f"the length of a word in {name}", len(word), 1, MAX_PHRASE)
-    return words
+    check_size(name, values, MAX_ENTRIES)
+    words, total = [], 0
+    for given in iterable(name, values, ordered=False):
+        words.append(word := items(f"a word in {name}", given, MAX_PHRASE))
+        total += integer(f"the length of a word in {name}", len(word), 1, MAX_PHRASE)
+        if total > MAX_ENTRIES:
+            raise ValueError(f"{name} must hold at most {MAX_ENTRIES:,} ids in all")
+    return tuple(_tokens(name, word) for word in words)
 
 
 # What the backends read, where that is not the parameter's own value.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from atom_fast._base.arguments import MAX_COUNT, integer
+from atom_fast._base.arguments import MAX_COUNT, integer, known_length
 
 # Anything with the buffer protocol counts too, though Python 3.10 has no type that says so.
 ByteValues = bytes | bytearray | memoryview | Iterable[int]
@@ -118,6 +118,10 @@ def pack_mode(value: Any) -> str:
 
 def context_group(value: Any) -> list[float]:
     """Sixteen float32 values, from a tensor on any device, an array or a list."""
+    if getattr(value, "shape", ()) not in ((), (16,)):
+        raise ValueError(f"context_group must have shape (16,), not {tuple(value.shape)}")
+    if isinstance(value, list | tuple | range) and (found := known_length(value)) > 16:
+        raise ValueError(f"context_group must have shape (16,), not ({found},)")
     try:
         numbers = np.array(value.tolist() if hasattr(value, "tolist") else value)
     except ValueError:

@@ -59,6 +59,10 @@ class RowState:
     def history_capacity(self) -> int:
         return self.history.shape[1] - 1
 
+    @property
+    def history_limit(self) -> int:
+        return MAX_HISTORY if self.max_history is None else self.max_history
+
     def write(self, first: int, rows: Sequence[RowValues], *, replacing: bool = True) -> None:
         """Replaces the rows from `first` on, or raises and changes none."""
         distinct = {id(row.params): row.params for row in rows}
@@ -182,9 +186,8 @@ class RowState:
 
     def fit(self, history: int, entries: int) -> None:
         """Widens the tables for a row of this size, or raises if reserved room forbids it."""
-        history_limit = MAX_HISTORY if self.max_history is None else self.max_history
-        if history > history_limit:
-            raise ValueError(f"history has {history} tokens, but max_history is {history_limit}")
+        if history > (limit := self.history_limit):
+            raise ValueError(f"history has {history} tokens, but max_history is {limit}")
         if self.max_entries is not None and entries > self.max_entries:
             raise ValueError(
                 f"params need {entries} entries for logit_bias, forced, stop_tokens and bad_words, "

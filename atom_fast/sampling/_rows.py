@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 from atom_fast._base.arguments import MAX_SEED, integer, items, one_per_row
 from atom_fast._base.errors import Status
 from atom_fast._contract.params import SamplingParams, as_dict, checked_params
-from atom_fast.sampling._arguments import token_ids
+from atom_fast.sampling._arguments import NO_TOKENS, token_ids
 
 VERSION = "sampler-v1"
 MAX_ROWS = 1 << 20
-
-_NO_HISTORY = np.zeros(0, np.int32)
 
 
 class RowValues(NamedTuple):
@@ -41,12 +39,13 @@ def new_rows(
     if isinstance(params, SamplingParams):
         seed = resolve_seed(params)
         streams = range(1 if rows is None else rows)
-        return [RowValues(params, seed, stream, _NO_HISTORY) for stream in streams]
+        return [RowValues(params, seed, stream, NO_TOKENS) for stream in streams]
     if not isinstance(params, Sequence):
         checked_params(params)
-    listed = items("params", params) if rows is None else one_per_row("params", params, rows)
-    integer("the number of params", len(listed), 0, MAX_ROWS)
-    return [RowValues(each, resolve_seed(checked_params(each)), 0, _NO_HISTORY) for each in listed]
+    listed = (
+        items("params", params, MAX_ROWS) if rows is None else one_per_row("params", params, rows)
+    )
+    return [RowValues(each, resolve_seed(checked_params(each)), 0, NO_TOKENS) for each in listed]
 
 
 def saved_state(rows: Sequence[RowValues], vocab_size: int) -> dict[str, Any]:
@@ -60,7 +59,7 @@ def saved_state(rows: Sequence[RowValues], vocab_size: int) -> dict[str, Any]:
     }
 
 
-def loaded_rows(state: Any, rows: int, vocab_size: int) -> list[RowValues]:
+def loaded_rows(state: Any, rows: int, vocab_size: int, max_history: int) -> list[RowValues]:
     version = _field(state, "version", "state")
     if version != VERSION:
         raise ValueError(f"state has version {version!r}, but this release reads {VERSION!r}")
@@ -69,18 +68,18 @@ def loaded_rows(state: Any, rows: int, vocab_size: int) -> list[RowValues]:
         raise ValueError(f"state has vocab_size {saved_size}, but the sampler has {vocab_size}")
     saved_rows = one_per_row("state['rows']", _field(state, "rows", "state"), rows)
     return [
-        _load_row(saved, f"state['rows'][{index}]", vocab_size)
+        _load_row(saved, f"state['rows'][{index}]", vocab_size, max_history)
         for index, saved in enumerate(saved_rows)
     ]
 
 
-def _load_row(saved: Any, where: str, vocab_size: int) -> RowValues:
+def _load_row(saved: Any, where: str, vocab_size: int, max_history: int) -> RowValues:
     params, seed, stream, tokens, step, status = (
         _field(saved, key, where) for key in RowValues._fields
     )
     if not isinstance(params, Mapping):
         raise TypeError(f"{where}['params'] must be a dict, not {type(params).__name__}")
-    history = token_ids(f"{where}['history']", tokens, vocab_size)
+    history = token_ids(f"{where}['history']", tokens, vocab_size, max_history)
     try:
         loaded = SamplingParams(**params)
     except (TypeError, ValueError) as error:

@@ -1,12 +1,14 @@
 """The stateless form of a step."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
-from atom_fast._base.arguments import counts, integer, one_per_row, optional_flag
+from atom_fast._base.arguments import check_size, counts, integer, one_per_row, optional_flag
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
-from atom_fast._contract.params import MAX_VOCAB, SamplingParams, is_greedy
+from atom_fast._contract.params import MAX_HISTORY, MAX_VOCAB, SamplingParams, is_greedy
 from atom_fast.sampling._arguments import token_ids
 from atom_fast.sampling._compile import outside_graphs
 from atom_fast.sampling._rows import new_rows
@@ -49,7 +51,7 @@ def sample(
     ):
         raise ValueError("a seeded draw needs step, or a loop would use the same noise every time")
     steps = counts("step", 0 if step is None else step, count)
-    histories = [()] * count if history is None else one_per_row("history", history, count)
+    histories = _histories(history, count)
     rows = [
         row._replace(
             history=token_ids(f"history[{index}]", histories[index], vocab_size), step=steps[index]
@@ -61,3 +63,14 @@ def sample(
     strict = optional_flag("strict", strict, True)
     sampler._start(rows, vocab_size, logits.device, backend, strict, max_history=room)
     return sampler.step(logits, bitmask)
+
+
+def _histories(history: Any, rows: int) -> list[Any]:
+    if history is None:
+        return [()] * rows
+    is_array = isinstance(history, torch.Tensor | np.ndarray) and history.ndim > 1
+    if is_array and len(history) == rows:
+        # Its rows stay arrays, and come from a GPU in one copy.
+        check_size("a row of history", history[0] if rows else (), MAX_HISTORY)
+        return list(history.cpu() if isinstance(history, torch.Tensor) else np.asarray(history))
+    return one_per_row("history", history, rows)

@@ -8,11 +8,18 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from atom_fast._base import arguments
-from atom_fast._base.arguments import MAX_SEED, integer, items, one_per_row, optional_flag
+from atom_fast._base.arguments import (
+    MAX_SEED,
+    integer,
+    items,
+    known_length,
+    one_per_row,
+    optional_flag,
+)
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor, resolve_device
-from atom_fast._contract.layout import MAX_ENTRIES, pack
-from atom_fast._contract.params import MAX_HISTORY, MAX_VOCAB, checked_params
+from atom_fast._contract.layout import pack
+from atom_fast._contract.params import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB, checked_params
 from atom_fast._contract.params import SamplingParams as SamplingParams
 from atom_fast._contract.request import Request
 from atom_fast.kernels.backends import choose_backend
@@ -21,6 +28,7 @@ from atom_fast.sampling._arguments import (
     check_output,
     checked_bitmask,
     checked_indices,
+    count_indices,
     refuse_rows,
     token_ids,
 )
@@ -176,7 +184,7 @@ class Sampler(PickledByName, once_in="sampling"):
         row = integer("row", row, 0, state.rows - 1)
         stream = state.streams[row] if params is None else 0
         params = state.params[row] if params is None else checked_params(params)
-        tokens = token_ids("history", history, state.vocab_size)
+        tokens = token_ids("history", history, state.vocab_size, state.history_limit)
         # Any refusal comes before the seed, so that it leaves torch's generator alone too.
         state.fit(len(tokens), len(pack(params, state.vocab_size).entries))
         state.write(row, [RowValues(params, resolve_seed(params), stream, tokens)])
@@ -187,10 +195,15 @@ class Sampler(PickledByName, once_in="sampling"):
     ) -> None:
         """Records integer `[n]` tokens, one per row, as if they had been drawn."""
         state = self._state
+        count = state.rows if slots is None else count_indices("slots", slots, self._device)
+        if (found := known_length(tokens)) not in (0, count):
+            if slots is None:
+                refuse_rows("tokens", found, count)
+            refuse_rows("slots", count, found)
         if isinstance(tokens, torch.Tensor):
-            tokens = checked_indices("tokens", tokens, self._device).to(state.device)
+            tokens = checked_indices("tokens", tokens, count, self._device).to(state.device)
         else:
-            listed = items("tokens", tokens)
+            listed = items("tokens", tokens, count)
             listed = [integer("tokens", token, -(2**63)) for token in listed]
             tokens = torch.tensor(listed, dtype=torch.int64, device="cpu")
         if slots is not None:
@@ -255,7 +268,9 @@ class Sampler(PickledByName, once_in="sampling"):
     @outside_graphs
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict` of a sampler with as many rows and tokens, on any backend."""
-        rows = loaded_rows(state, self._state.rows, self._state.vocab_size)
+        rows = loaded_rows(
+            state, self._state.rows, self._state.vocab_size, self._state.history_limit
+        )
         self._state.write(0, rows)
         self._loaded_failures |= any(row.status for row in rows)
 
@@ -298,9 +313,7 @@ class Sampler(PickledByName, once_in="sampling"):
         return count, Request(logits, bitmask, slots)
 
     def _checked_slots(self, slots: torch.Tensor, count: int) -> torch.Tensor:
-        slots = checked_indices("slots", slots, self._device)
-        if len(slots) != count:
-            refuse_rows("slots", len(slots), count)
+        slots = checked_indices("slots", slots, count, self._device)
         if self._slots_on_host:
             slots = slots.cpu()
             check_host_slots(slots.tolist(), self._state.rows)
