@@ -136,3 +136,9 @@ build/neon/check_%: $(NATIVE)
 oldest-triton: build
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/oldest triton==3.6.0 'numpy<2.4'
 	PYTHONPATH=$(abspath build/oldest) $(BIN)/python -m pytest -n 2 tests/kernels
+
+.PHONY: newest-triton
+newest-triton: build
+	rm -rf build/newest
+	$(BIN)/pip install --quiet --no-deps --target build/newest triton
+	PYTHONPATH=$(abspath build/newest) $(BIN)/python -m pytest -n 2 tests/kernels

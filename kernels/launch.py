@@ -16,6 +16,9 @@ from triton.compiler import ASTSource
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_PROCESSOR_REGISTERS = 65536
+_THREAD_REGISTERS = 255
+
 
 class Argument(NamedTuple):
     type: str
@@ -71,9 +74,9 @@ class Kernel:
         constants = {name: self._constants[name] for name in self._constant_names}
         if "OVERLAP" in constants and target.backend == "cuda" and target.arch >= 90:
             constants["OVERLAP"] = options["launch_pdl"] = True
-        if target.backend == "cuda" and target.arch < 90 and self._warps >= 16:
+        if target.backend == "cuda" and self._warps >= 8:
             # Left to itself, the assembler spills in order to fit a second program on a processor.
-            options["maxnreg"] = 65536 // (32 * self._warps)
+            options["maxnreg"] = min(_PROCESSOR_REGISTERS // (32 * self._warps), _THREAD_REGISTERS)
         source = ASTSource(self._function, signature, constants, hints)
         return triton.compile(source, target=target, options=options)
 
