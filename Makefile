@@ -14,7 +14,8 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
-.PHONY: bench report gpu-build gpu-check gpu-sanitize sanitize neon-check oldest-triton
+.PHONY: bench report gpu-build gpu-check gpu-sanitize sanitize neon-check
+.PHONY: oldest-triton newest-triton
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
@@ -137,7 +138,6 @@ oldest-triton: build
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/oldest triton==3.6.0 'numpy<2.4'
 	PYTHONPATH=$(abspath build/oldest) $(BIN)/python -m pytest -n 2 tests/kernels
 
-.PHONY: newest-triton
 newest-triton: build
 	rm -rf build/newest
 	$(BIN)/pip install --quiet --no-deps --target build/newest triton

@@ -4,7 +4,7 @@ import enum
 from typing import Any
 
 from atom_fast import _unpickle_v1
-from atom_fast._base.pickles import PickledByName
+from atom_fast._base.pickles import PickledError
 
 
 class Status(enum.IntEnum):
@@ -22,7 +22,7 @@ class Status(enum.IntEnum):
         return _unpickle_v1, ("Status", self.value)
 
 
-class GrammarError(PickledByName, ValueError, once_in="grammar"):
+class GrammarError(PickledError, once_in="grammar"):
     """A grammar or tokenizer that cannot be used, or a token that a grammar refuses.
 
     `line` and `column` count from 1, and are None if the cause is not in the grammar's text.

@@ -21,13 +21,25 @@ class PickledByName:
             _UNTOLD[f"atom_fast.{once_in}.{cls.__name__}"] = cls
             _tell_torch()
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        cls, usual = type(self), super().__reduce_ex__(2)
-        if isinstance(usual, str) or cls.__module__.partition(".")[0] != "atom_fast":
-            return usual
-        make, arguments, *state = usual
-        # An exception is made by its class, and anything else by a function that takes the class.
-        return _unpickle_v1, (cls.__name__, *(arguments if make is cls else arguments[1:])), *state
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _by_name(type(self), super().__reduce_ex__(2))
+
+
+class PickledError(PickledByName, ValueError):
+    # Once Dask is imported, tblib pickles every exception, and it asks only this method.
+    def __reduce__(self) -> Any:
+        return _by_name(type(self), super().__reduce__())
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.__reduce__()
+
+
+def _by_name(cls: type, usual: Any) -> Any:
+    if cls.__module__.partition(".")[0] != "atom_fast":
+        return usual
+    make, arguments, *state = usual
+    # An exception is made by its class, and anything else by a function that takes the class.
+    return _unpickle_v1, (cls.__name__, *(arguments if make is cls else arguments[1:])), *state
 
 
 def _tell_torch() -> None:

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import NamedTuple
 
-from atom_fast._base.pickles import PickledByName
+from atom_fast._base.pickles import PickledError
 from atom_fast._base.printable import printable
 
 _MAX_EXAMPLES = 100
 _MAX_UNREAD = 20
 
 
-class CorpusError(PickledByName, ValueError, once_in="corpus"):
+class CorpusError(PickledError, once_in="corpus"):
     """An input, a setting or a corpus cannot be used. The message says which, and why."""
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from atom_fast._base.errors import Status as Status
-from atom_fast._base.pickles import PickledByName
+from atom_fast._base.pickles import PickledError
 from atom_fast._base.workers import SentAsCopy
 
 _CAUSES = {
@@ -19,7 +19,7 @@ _CAUSES = {
 _ROWS_NAMED = 20
 
 
-class SamplingError(PickledByName, SentAsCopy, ValueError, once_in="sampling"):
+class SamplingError(PickledError, SentAsCopy, once_in="sampling"):
     """Some rows could not be sampled. They kept their state, and the other rows moved on.
 
     Attributes:

@@ -60,14 +60,22 @@ def modules_named(stored):
 
 @pytest.mark.parametrize("protocol", [0, 2, pickle.HIGHEST_PROTOCOL])
 @pytest.mark.parametrize("name", SPECIMENS)
-def test_a_new_pickle_names_no_private_file(name, protocol, monkeypatch):
+def test_a_new_pickle_names_no_private_file(name, protocol):
     original = SPECIMENS[name][0]()
-    # Importing Dask has tblib take over the pickling of every exception.
-    monkeypatch.delitem(copyreg.dispatch_table, type(original), raising=False)
     stored = pickle.dumps(original, protocol)
     # The references' files are named as their features are, and stay.
     others = {each for each in modules_named(stored) if not each.startswith("atom_fast.reference.")}
     assert others <= {"atom_fast"}
+    assert observed(name, pickle.loads(stored)) == observed(name, original)
+
+
+@pytest.mark.parametrize("name", ["CorpusError", "GrammarError", "SamplingError"])
+def test_nor_does_an_error_that_dask_pickles(name, monkeypatch):
+    original, tblib = SPECIMENS[name][0](), pytest.importorskip("tblib.pickling_support")
+    monkeypatch.setitem(copyreg.dispatch_table, type(original), tblib.pickle_exception)
+    stored = pickle.dumps(original.with_traceback(None))
+    assert b"tblib" in stored
+    assert modules_named(stored) == {"atom_fast"}
     assert observed(name, pickle.loads(stored)) == observed(name, original)
 
 
