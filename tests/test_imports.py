@@ -110,3 +110,9 @@ def test_editors_find_the_source_of_each_export(name):
 def test_light_uses_stay_light(code, unwanted):
     script = f"{code}\nimport sys\nassert {unwanted!r} not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+def test_a_sub_package_shows_only_public_names():
+    corpus = importlib.import_module("atom_fast.corpus")
+    assert callable(corpus.faults)
+    assert set(corpus.__all__) == set(dir(corpus)) < set(atom_fast.__all__)

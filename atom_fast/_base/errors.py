@@ -22,7 +22,7 @@ class Status(enum.IntEnum):
         return _unpickle_v1, ("Status", self.value)
 
 
-class GrammarError(PickledError, once_in="grammar"):
+class GrammarError(PickledError):
     """A grammar or tokenizer that cannot be used, or a token that a grammar refuses.
 
     `line` and `column` count from 1, and are None if the cause is not in the grammar's text.

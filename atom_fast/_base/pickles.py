@@ -5,21 +5,21 @@ from typing import Any, SupportsIndex
 
 from atom_fast import _unpickle_v1
 
-# Classes that torch has yet to be told of, by the names that the first release pickled them under.
-_UNTOLD: dict[str, type] = {}
+# Where the first release's pickles look for each class that `torch.load` could be allowed to make.
+_RELEASED_HOMES = {
+    "atoms": ("AtomBatch", "AtomPacket", "AtomTokenizer", "Atomizer", "Spans"),
+    "corpus": ("CorpusDataset", "CorpusError", "Manifest", "Shard"),
+    "decoding": ("Completion", "Delta", "Intervention", "SamplerLogitsProcessor"),
+    "grammar": ("GrammarError",),
+    "sampling": ("Sampler", "SamplingError", "SamplingParams"),
+    "scoring": ("Score",),
+}
 
 
 class PickledByName:
     """The base of every public class that can be pickled. A user's subclass pickles as usual."""
 
     __slots__: tuple[str, ...] = ()
-
-    def __init_subclass__(cls, *, once_in: str | None = None, **options: Any) -> None:
-        """`once_in` is the sub-package that the first release's pickles name for the class."""
-        super().__init_subclass__(**options)
-        if once_in is not None:
-            _UNTOLD[f"atom_fast.{once_in}.{cls.__name__}"] = cls
-            _tell_torch()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return _by_name(type(self), super().__reduce_ex__(2))
@@ -42,9 +42,36 @@ def _by_name(cls: type, usual: Any) -> Any:
     return _unpickle_v1, (cls.__name__, *(arguments if make is cls else arguments[1:])), *state
 
 
-def _tell_torch() -> None:
-    """`torch.load(weights_only=True)` knows an allowed class only by its file's name."""
-    if (serialization := sys.modules.get("torch.serialization")) is not None:
-        aliases = [(cls, name) for name, cls in _UNTOLD.items()]
-        serialization.add_safe_globals([_unpickle_v1, *aliases])
-        _UNTOLD.clear()
+class _TorchLoadNames:
+    """Lets `torch.load(weights_only=True)` make the classes that its caller has allowed.
+
+    torch knows those by their files, which no pickle names. So it is told of the names that pickles
+    do use. These make only blank instances, and torch fills one only if its class is allowed.
+    """
+
+    is_told = False
+
+    def tell(self) -> bool:
+        allow = getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None)
+        if allow is not None and not self.is_told:
+            self.is_told = True
+            homes = [(home, name) for home, names in _RELEASED_HOMES.items() for name in names]
+            allow(
+                [
+                    _unpickle_v1,
+                    *((_maker(name), f"atom_fast.{home}.{name}") for home, name in homes),
+                ]
+            )
+        return self.is_told
+
+    def find_spec(self, *_: object) -> None:
+        """As a finder that finds nothing, it is woken while torch is imported."""
+        self.tell()
+
+
+def _maker(name: str) -> type:
+    return type(name, (), {"__new__": lambda _, *arguments: _unpickle_v1(name, *arguments)})
+
+
+if not (_names := _TorchLoadNames()).tell():
+    sys.meta_path.insert(0, _names)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 _Given = TypeVar("_Given")
 _Kept = TypeVar("_Kept")
@@ -82,5 +82,5 @@ if TYPE_CHECKING:
 else:
 
     class Converted:
-        def __class_getitem__(cls, types: tuple[type, type]) -> type:
-            return types[1]
+        def __class_getitem__(cls, types: tuple[type, type]) -> Any:
+            return Annotated[types[1], "given as", types[0]]

@@ -186,7 +186,7 @@ def _min_gap(params: "SamplingParams", _: int) -> float:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class SamplingParams(PickledByName, once_in="sampling"):
+class SamplingParams(PickledByName):
     """How one row is sampled. The arguments stand in the order in which their stages run.
 
     Args:

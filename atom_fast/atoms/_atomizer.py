@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _STREAM_PIECE = 4096
 
 
-class Atomizer(PickledByName, once_in="atoms"):
+class Atomizer(PickledByName):
     """Cuts a byte stream into reversible spans and gives each span 320 features.
 
     An instance is one stream. Threads may share it: each call happens as a whole, and one that

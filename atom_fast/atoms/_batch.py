@@ -14,7 +14,7 @@ from atom_fast.atoms._packet import LABELS, AtomPacket
 
 
 @dataclass(frozen=True, eq=False)
-class Spans(PickledByName, SentAsCopy, once_in="atoms"):
+class Spans(PickledByName, SentAsCopy):
     """Where n packets lie: `starts` and `ends` (int64 [n]) and `boundaries` (uint8 codes [n])."""
 
     starts: torch.Tensor
@@ -26,7 +26,7 @@ class Spans(PickledByName, SentAsCopy, once_in="atoms"):
 
 
 @dataclass(frozen=True, eq=False)
-class AtomBatch(Spans, once_in="atoms"):
+class AtomBatch(Spans):
     """Spans with their `levels` (uint8 [n]) and `features` (float32 [n, 320]).
 
     Indexing and iterating give `AtomPacket`s, each with a copy of its row.

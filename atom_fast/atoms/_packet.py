@@ -28,7 +28,7 @@ LABELS = (
 
 
 @dataclass(frozen=True, eq=False)
-class AtomPacket(PickledByName, SentAsCopy, once_in="atoms"):
+class AtomPacket(PickledByName, SentAsCopy):
     """A span of bytes, its place in the stream, and `features`, a float32 tensor of 320.
 
     Making a tensor costs more than all the rest of a packet, so it is made when first read.

@@ -47,7 +47,7 @@ class _Setting(Generic[_T]):
             setattr(own["atomizer"], self._name, own[self._name])
 
 
-class AtomTokenizer(PickledByName, once_in="atoms"):
+class AtomTokenizer(PickledByName):
     """Turns text into the id stream: BOS, each packet's bytes and then its marker, EOS.
 
     Ids 0-255 are bytes, and a marker is 258 plus the packet's boundary code. Every call starts a

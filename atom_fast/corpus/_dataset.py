@@ -23,7 +23,7 @@ from atom_fast.corpus._problems import CorpusError
 _OPEN_SHARDS = 64
 
 
-class CorpusDataset(PickledByName, Dataset[torch.Tensor], once_in="corpus"):
+class CorpusDataset(PickledByName, Dataset[torch.Tensor]):
     """One split, mapped into memory as one run of ids.
 
     Item `i` is an int64 tensor of the `window` ids from `i * stride`, which is `window` by default.

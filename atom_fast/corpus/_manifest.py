@@ -40,7 +40,7 @@ _BLOCK_IDS = 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard(PickledByName, once_in="corpus"):
+class Shard(PickledByName):
     """One file of a corpus. `file` is its name in the corpus's folder."""
 
     file: str
@@ -51,7 +51,7 @@ class Shard(PickledByName, once_in="corpus"):
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest(PickledByName, once_in="corpus"):
+class Manifest(PickledByName):
     """The contents of `manifest.json`."""
 
     version: str

@@ -10,7 +10,7 @@ _MAX_EXAMPLES = 100
 _MAX_UNREAD = 20
 
 
-class CorpusError(PickledError, once_in="corpus"):
+class CorpusError(PickledError):
     """An input, a setting or a corpus cannot be used. The message says which, and why."""
 
 

@@ -24,7 +24,7 @@ from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)
-class Completion(PickledByName, once_in="decoding"):
+class Completion(PickledByName):
     """`tokens` are the new ones, with the stop token. `text` is without it."""
 
     text: str

@@ -17,7 +17,7 @@ from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 _NO_BEAMS = "SamplerLogitsProcessor draws one token per row, so it cannot serve beam search"
 
 
-class SamplerLogitsProcessor(PickledByName, once_in="decoding"):
+class SamplerLogitsProcessor(PickledByName):
     """Draws each row's token, and returns scores that leave no other. List it last.
 
     Args:

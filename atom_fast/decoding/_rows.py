@@ -75,7 +75,7 @@ def warn_of_unfollowed_rules(model: Any, params: list[SamplingParams], count_pro
 
 
 @dataclasses.dataclass(frozen=True)
-class Delta(PickledByName, once_in="decoding"):
+class Delta(PickledByName):
     """One new token of a row, and the whole characters that it completes, if any."""
 
     row: int

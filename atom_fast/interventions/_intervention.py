@@ -19,7 +19,7 @@ from atom_fast.sampling import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Intervention(EditLists, PickledByName, once_in="decoding"):
+class Intervention(EditLists, PickledByName):
     """Edits to a Hugging Face causal model, as NeuronDump describes them.
 
     The keyword arguments are the JSON's fields and take the same lists and dicts; they are kept as

@@ -248,11 +248,18 @@ class Position(NamedTuple):
         return b"" in self.readings and self.readings[b""].is_sentence
 
 
-class Place:
-    """How the first release's pickles spell a `Position`."""
+class Place(NamedTuple):
+    """What the first release's pickles hold in place of a `Position`."""
 
-    def __new__(cls, row: Row, partial: bytes, begun: bool, whole: bool, finished: bool) -> Any:
-        return Position({partial: row}, begun, b" " if whole else partial, finished)
+    row: Row
+    partial: bytes
+    has_begun: bool
+    just_ended_a_character: bool
+    is_finished: bool
+
+    def position(self) -> Position:
+        last_bytes = b" " if self.just_ended_a_character else self.partial
+        return Position({self.partial: self.row}, self.has_begun, last_bytes, self.is_finished)
 
 
 class Matcher:
@@ -302,6 +309,10 @@ class Matcher:
         twin = copy.copy(self)
         twin._places = self._places.copy()
         return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        places = [each.position() if isinstance(each, Place) else each for each in state["_places"]]
+        vars(self).update(state, _places=places)
 
     def _after(self, token: int) -> Position | None:
         """Where `token` would lead, or None if it is not allowed."""

@@ -1,5 +1,5 @@
 """The fused sampler."""
 
-import lazy_loader
+from atom_fast._base import exports as _exports
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = _exports.attach(__name__, __file__)

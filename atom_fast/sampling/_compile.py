@@ -28,6 +28,12 @@ def new_handle(sampler: object) -> torch.Tensor:
     return torch.full((), id(sampler), dtype=torch.int64, device="cpu")
 
 
+def fits_the_operation(logits: object, *others: object) -> bool:
+    """What does not is left to an eager step, whose checks name the fault."""
+    are_tensors = all(each is None or isinstance(each, torch.Tensor) for each in others)
+    return are_tensors and isinstance(logits, torch.Tensor) and logits.ndim == 2
+
+
 # A CUDA graph that Inductor recorded for one sampler would step that one for any handle.
 @torch.library.custom_op(
     "atom_fast::sampler_step",

@@ -19,7 +19,7 @@ _CAUSES = {
 _ROWS_NAMED = 20
 
 
-class SamplingError(PickledError, SentAsCopy, once_in="sampling"):
+class SamplingError(PickledError, SentAsCopy):
     """Some rows could not be sampled. They kept their state, and the other rows moved on.
 
     Attributes:

@@ -33,13 +33,13 @@ from atom_fast.sampling._arguments import (
     token_ids,
 )
 from atom_fast.sampling._backends import new_backend
-from atom_fast.sampling._compile import new_handle, outside_graphs, sampler_step
+from atom_fast.sampling._compile import fits_the_operation, new_handle, outside_graphs, sampler_step
 from atom_fast.sampling._errors import error_from_status
 from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._rows import RowValues, loaded_rows, new_rows, resolve_seed, saved_state
 
 
-class Sampler(PickledByName, once_in="sampling"):
+class Sampler(PickledByName):
     """A fixed number of rows, each with its parameters, history, step, status and random key.
 
     Args:
@@ -132,6 +132,10 @@ class Sampler(PickledByName, once_in="sampling"):
             int64 `[n]`: `out`, or a fresh tensor.
         """
         if is_dynamo_compiling():
+            if not fits_the_operation(logits, bitmask, slots, out, logprobs_out):
+                return self._untraced_step(
+                    logits, bitmask, slots=slots, out=out, logprobs_out=logprobs_out
+                )
             if out is None:
                 out = logits.new_empty(logits.shape[0], dtype=torch.int64)
             sampler_step(self._handle, logits.detach(), bitmask, slots, out, logprobs_out)
@@ -152,6 +156,7 @@ class Sampler(PickledByName, once_in="sampling"):
         return out
 
     _eager_step = step
+    _untraced_step = outside_graphs(step)
 
     @outside_graphs
     def probabilities(

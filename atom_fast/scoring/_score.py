@@ -25,7 +25,7 @@ _USUAL_WINDOW = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Score(PickledByName, once_in="scoring"):
+class Score(PickledByName):
     """Totals over all texts: `chars` are code points, and `bytes` are UTF-8's."""
 
     nats: float

@@ -67,6 +67,7 @@ tqdm(desc="model.safetensors", total=1).close()
 """
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_bar_of_a_download_but_not_of_loading():
     pytest.importorskip("transformers")
     environment = {name: value for name, value in os.environ.items() if "PROGRESS_BARS" not in name}

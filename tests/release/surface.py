@@ -12,12 +12,10 @@ _SPECIAL = {f"__{name}__" for name in ("init", "call", "len", "getitem", "iter",
 
 
 def surface():
-    """A sub-package's own helpers are not public: only what it shares with `atom_fast` is."""
     names = {f"atom_fast:{name}" for name in atom_fast.__all__ if name != "reference"}
     for room in ROOMS:
         exported = importlib.import_module(f"atom_fast.{room}").__all__
-        public = exported if room == "reference" else set(exported) & set(atom_fast.__all__)
-        names |= {f"atom_fast.{room}:{name}" for name in public}
+        names |= {f"atom_fast.{room}:{name}" for name in exported}
     return {
         "names": sorted(names),
         "definitions": {name: describe(resolve(name)) for name in _one_name_each(names)},

@@ -4,6 +4,8 @@ import copyreg
 import io
 import json
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -96,6 +98,31 @@ def test_a_new_checkpoint_loads_once_its_classes_are_allowed(tmp_path):
         loaded = torch.load(tmp_path / "new.pt", weights_only=True)
     for name, original in saved.items():
         assert observed(name, loaded[name]) == observed(name, original)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_no_class_loads_unless_it_is_allowed(name, tmp_path):
+    torch.save(SPECIMENS[name][0](), tmp_path / "new.pt")
+    others = [getattr(atom_fast, each) for each in CHECKPOINTED if each != name]
+    for path in (tmp_path / "new.pt", RELEASES[0] / "checkpoint.pt"):
+        with (
+            torch.serialization.safe_globals(others),
+            pytest.raises(pickle.UnpicklingError, match=name),
+        ):
+            torch.load(path, weights_only=True)
+
+
+def test_a_checkpoint_loads_if_torch_is_imported_last(tmp_path):
+    torch.save(atom_fast.AtomTokenizer(5), tmp_path / "new.pt")
+    script = (
+        "from atom_fast import AtomTokenizer\n"
+        "import sys, torch\n"
+        "torch.serialization.add_safe_globals([AtomTokenizer])\n"
+        "assert torch.load(sys.argv[1], weights_only=True).max_span_bytes == 5"
+    )
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "new.pt"], check=True, cwd=DATA.parents[1]
+    )
 
 
 class Mine(atom_fast.SamplingParams):

@@ -93,6 +93,21 @@ def test_errors_are_the_eager_ones():
         step(torch.zeros(2, 3))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"slots": [0, 1]}, "slots must be a torch tensor"),
+        ({"logits": [[0.0, 1]]}, "logits must be a torch tensor"),
+        ({"logits": torch.zeros(())}, "logits must have 2 dimensions"),
+    ],
+)
+def test_what_no_graph_can_hold_is_named_too(arguments, message):
+    sampler = Sampler(PARAMS, SIZE, rows=2)
+    step = compiled(lambda: sampler.step(**{"logits": TABLE[:2], **arguments}), fullgraph=False)
+    with pytest.raises((TypeError, ValueError), match=message):
+        step()
+
+
 def test_other_calls_break_the_graph_and_see_the_steps_before_them():
     def mixed(sampler, table, tokens):
         first = sampler.step(table[tokens])
