@@ -47,10 +47,16 @@ class Batch:
         logits: torch.Tensor = output.logits[:, -1]
         return logits.float() if logits.dtype == torch.float64 else logits
 
-    def append(self, tokens: torch.Tensor) -> None:
+    def append(self, tokens: torch.Tensor, running: list[int]) -> None:
         positions = self._positions[:, -1:] + 1
         if self._context is not None:  # A row that has reached the end stays while others go on.
             positions.clamp_(max=self._context - 1)
         self._ids = torch.cat([self._ids, tokens.to(self._ids.device)[:, None]], dim=1)
         self._positions = torch.cat([self._positions, positions], dim=1)
         self._mask = torch.cat([self._mask, self._mask[:, -1:]], dim=1)
+        if self._context is not None and self._ids.shape[1] > self._context:
+            # GPT-Neo and MPT count padding against their limit, so the running rows shed theirs.
+            width = int(self._mask[running].sum(1).max())
+            columns = (self._ids, self._positions, self._mask)
+            self._ids, self._positions, self._mask = (each[:, -width:] for each in columns)
+            self._cache = None

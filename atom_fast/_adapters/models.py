@@ -1,7 +1,6 @@
 """What the package needs to know of a Hugging Face model."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import torch
 # transformers has had several names for the argument that takes a cache.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length")
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
 
 
@@ -62,36 +61,58 @@ def forward_arguments(model: Any) -> set[str]:
 
 class Measurements(NamedTuple):
     token_tables: dict[str, torch.nn.Embedding]  # Those that look up the input ids, by name.
-    logit_scale: float  # What the head's output is multiplied by. 0 if the head never ran.
+    logit_scale: float  # How far a logit moves for each unit of the head's bias.
 
 
 def measured(model: Any, ids: list[int]) -> Measurements:
     """Runs the model once on some valid ids, since no configuration tells these reliably."""
     ids = [*ids, *reversed(ids)]  # Unlike any run of positions.
-    tables, head_ran = {}, []
+    head, lookups = model.get_output_embeddings(), _Lookups(ids)
+    planted = head.weight.new_zeros(len(head.weight))
+    planted[1] = _SMALL_LOGIT
 
-    def note(name: str, table: Any, args: Any) -> None:
-        if args and isinstance(args[0], torch.Tensor) and args[0].flatten().tolist() == ids:
-            tables[name] = table
+    def silenced(_: Any, args: Any) -> Any:
+        return (torch.zeros_like(args[0]), *args[1:]) if args else None
 
-    def known_output(head: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-        head_ran.append(True)
-        planted = torch.zeros_like(output, dtype=torch.float32)
-        planted[..., ids[0]] = _SMALL_LOGIT
-        return planted
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, head, "bias", head.bias)
+        head.bias = torch.nn.Parameter(planted)
+        head_ran = []
+        undo.enter_context(head.register_forward_pre_hook(silenced))
+        undo.enter_context(head.register_forward_hook(lambda *_: head_ran.append(True)))
+        with lookups:
+            logits = last_logits(model, ids)
+    tables = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Embedding) and module.weight in lookups.weights
+    }
+    return Measurements(tables, float(logits[1] - logits[0]) / _SMALL_LOGIT if head_ran else 0.0)
 
-    with contextlib.ExitStack() as undo, evaluating(model):
-        for name, module in model.named_modules():
-            if isinstance(module, torch.nn.Embedding):
-                undo.enter_context(module.register_forward_pre_hook(functools.partial(note, name)))
-        undo.enter_context(model.get_output_embeddings().register_forward_hook(known_output))
-        given = torch.tensor([ids], device=model.device)
-        offered = {"attention_mask": torch.ones_like(given), "use_cache": False}
-        options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
-        # Past the model's own hooks, where an intervention's masks and biases would be.
-        logits = model.forward(given, **options)[0][0, -1]
-    rise = float(logits[ids[0]] - logits[ids[0] - 1 if ids[0] else 1])
-    return Measurements(tables, rise / _SMALL_LOGIT if head_ran else 0.0)
+
+def last_logits(model: Any, ids: list[int]) -> torch.Tensor:
+    """Past the model's own hooks, where an intervention's masks and biases would be."""
+    given = torch.tensor([ids], device=model.device)
+    offered = {"attention_mask": torch.ones_like(given), "use_cache": False}
+    options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+    with evaluating(model):
+        logits: torch.Tensor = model.forward(input_ids=given, **options)[0][0, -1]
+    return logits
+
+
+class _Lookups(torch.overrides.TorchFunctionMode):
+    """Notes the tables in which these ids are looked up. A hook would not do: BART's table of
+    positions is handed the ids too.
+    """
+
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = ids
+        self.weights: set[torch.Tensor] = set()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.embedding and args[0].flatten().tolist() == self._ids:
+            self.weights.add(args[1])
+        return function(*args, **kwargs or {})
 
 
 @contextlib.contextmanager

@@ -40,6 +40,9 @@ class Tokenizer(Protocol):
     def decode(self, ids: list[int], *, specials: bool = False) -> str:
         """Nothing is tidied, and only bad bytes become U+FFFD. `specials` shows their names."""
 
+    def is_never_text(self, token: int) -> bool:
+        """True of special and unused ids, but not of a byte that decodes to nothing alone."""
+
     def start_token(self, model: Any) -> int:
         """What a document's first token follows."""
 
@@ -81,6 +84,9 @@ class _IdStream:
     def decode(self, ids: list[int], *, specials: bool = False) -> str:
         return str(self._tokenizer.decode(ids))
 
+    def is_never_text(self, token: int) -> bool:
+        return token > 255
+
     def start_token(self, model: Any) -> int:
         return int(self._tokenizer.bos_id)
 
@@ -118,6 +124,10 @@ class _HuggingFace:
         if "\ufffd" in text and (mended := self._with_valid_bytes(ids)) != ids:
             return str(self._tokenizer.decode(mended, **options))
         return text
+
+    def is_never_text(self, token: int) -> bool:
+        is_special = not self.decode([token]) and bool(self.decode([token], specials=True))
+        return is_special or self._tokenizer.convert_ids_to_tokens([token]) == [None]
 
     def _with_valid_bytes(self, ids: list[int]) -> list[int]:
         """With byte fallback, one bad byte would turn its whole run of bytes into U+FFFD."""

@@ -120,7 +120,11 @@ def _words(path: Path, texts: list[str]) -> list[str]:
     lines = (line.strip().strip("\ufeff") for line in read_text(path).splitlines())
     rows = [(number, line, _cells(line, texts)) for number, line in enumerate(lines, 1) if line]
     # After a mere space, a number is a count only if most lines have one: "Route 66" is a name.
-    has_counts = 2 * sum(any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows) > len(rows)
+    has_counts = 2 * sum(
+        any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows if cells[1:]
+    ) > len(rows)
+    if has_counts and not any(_MARK.search(line) for _, line, _ in rows):
+        warn(f"{path}: the number on each line is taken for a count, and left out of the word")
     words: list[str] = []
     for number, line, cells in rows:
         named = [cell for cell in cells if not _NUMBER.fullmatch(cell)]

@@ -161,7 +161,7 @@ class _Loop:
                     running.remove(row)
             if not running:
                 break
-            batch.append(tokens)
+            batch.append(tokens, [row.number for row in running])
             logits = self._next_logits(batch)
         if error := _rows.joined_error(self.rows):
             error.completions = self.completions()

@@ -143,7 +143,7 @@ class Output:
         if cause.startswith("no allowed token"):
             held = f"min_tokens={self.min_tokens:,} forbids stopping after {self.count:,}"
             if mask is not None and not mask[self.number].any():
-                cause = f"no allowed token: the grammar's sentence cannot go on, and {held}"
+                cause = f"no allowed token: the grammar allows only a stop token here, and {held}"
             else:
                 cause += ", under the row's grammar" * (self.matcher is not None)
                 cause += f", and {held}" * self.is_held_back

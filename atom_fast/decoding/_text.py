@@ -8,6 +8,7 @@ from atom_fast._adapters.tokenizers import adapted
 
 _REPLACEMENT = "\ufffd"  # What the start of a character decodes to, and also a character itself.
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
+_MOST_BEFORE = 2 * _LONGEST_CHARACTER
 
 
 class TextStream:
@@ -27,12 +28,13 @@ class TextStream:
 
     def add(self, token: int) -> str:
         text = self._text_of([*self._held, token])
-        if text == self._held_text and not self._decode([token, token]):
-            return ""  # It is never text, so no decoder looks back to it.
+        if text == self._held_text and self._tokenizer.is_never_text(token):
+            return ""  # No decoder looks back to it.
         self._held.append(token)
         self._held_text = text
         if not text.endswith(_REPLACEMENT) or self._is_whole(token):
-            self._settle(self._held if text else self._before + self._held)
+            # ByT5 decodes the start of a character to nothing, so those tokens are kept too.
+            self._settle(self._held if text else (self._before + self._held)[-_MOST_BEFORE:])
             self._held, self._held_text = [], ""
             return text
         return self._release_oldest() if len(self._held) == _LONGEST_CHARACTER else ""

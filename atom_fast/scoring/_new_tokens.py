@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from atom_fast._adapters.models import measured
+from atom_fast._adapters.models import last_logits, measured
 from atom_fast._adapters.tokenizers import adapted, check_tokenizer, is_id_stream
 from atom_fast.scoring._merging_tokenizer import MergingTokenizer
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
@@ -57,7 +57,7 @@ def new_tokens(
             )
     scale = measurements.logit_scale
     if prior is not None and not 0 < scale < math.inf:
-        raise TypeError("a prior needs a model whose logits rise with the output of its head")
+        raise TypeError("a prior needs a model whose logits rise with the bias of its head")
 
     biases = np.zeros(len(phrases))
     if head.bias is not None and prior not in (None, "count"):
@@ -90,6 +90,13 @@ def new_tokens(
         for owner in (model.config.get_text_config(), *model.modules()):
             if getattr(owner, "vocab_size", None) == old_size:
                 replace(owner, "vocab_size", size)
+        try:
+            last_logits(model, [phrases[0][0], size - 1])
+        except (IndexError, RuntimeError) as error:
+            raise TypeError(
+                f"new_tokens cannot extend a {type(model).__name__}: it keeps something for each "
+                f"token beside its embeddings and head ({error})"
+            ) from error
         yield model, MergingTokenizer(tokenizer, pieces, old_size)
 
 

@@ -82,12 +82,19 @@ def test_one_clear_line(name, content, message):
     assert result.stderr.startswith(f"Error: {message}")
 
 
+@pytest.mark.filterwarnings("ignore:.*taken for a count")
 @pytest.mark.parametrize(
     "form", ["{}\t9", "{},9", '"{}";0.25', "     12 {}", "1. {}", "{}: 1,200", "{},", '"{}"']
 )
 def test_a_count_or_quotes_beside_a_word_are_dropped(form):
     Path("words").write_text("\n".join(map(form.format, ["harbourmaster", "ferryboat"])))
     assert _words(Path("words"), [TEXT]) == ["harbourmaster", "ferryboat"]
+
+
+def test_numbers_that_may_be_part_of_names_are_not_dropped_in_silence():
+    Path("words").write_text("Windows 95\nRoute 66")
+    with pytest.warns(UserWarning, match="taken for a count"):
+        _words(Path("words"), [TEXT])
 
 
 def test_a_title_does_not_hide_the_counts():

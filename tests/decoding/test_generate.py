@@ -419,3 +419,20 @@ def test_there_is_a_limit_exactly_where_the_model_would_fail(kind, changes):
         assert context_length(model) == 12
     else:
         assert context_length(model) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gpt_neo", {"max_position_embeddings": 16, "attention_types": [[["global"], 1]]}),
+        ("mpt", {"max_seq_len": 16}),
+    ],
+)
+def test_padding_does_not_count_against_a_short_rows_limit(kind, changes):
+    model, params = like(kind, **changes), SamplingParams(temperature=0, mask_ranges=[(258, 258)])
+    prompts = [[5] * 14, [5], [7] * 9]
+    together = generate(model, ATOMS, prompts, params, max_new_tokens=10)
+    assert [len(each.tokens) for each in together] == [3, 10, 8]
+    assert together == [
+        generate(model, ATOMS, [ids], params, max_new_tokens=10)[0] for ids in prompts
+    ]

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from transformers import ByT5Tokenizer
 
 from atom_fast import AtomTokenizer
 from atom_fast.decoding._text import TextStream
@@ -49,6 +50,16 @@ def test_a_character_that_the_prompt_began_is_in_the_text():
     assert "".join(streamed(load(LLAMA), ids[3:], ids[:3])) == "日本"
 
 
+def test_bytes_that_decode_to_nothing_alone_are_kept():
+    tokenizer = ByT5Tokenizer()
+    ids = [*llama_bytes(b"\xff" * 20), *tokenizer.encode("café 日本🎹")]
+    assert "".join(streamed(tokenizer, ids, tokenizer.encode("é"))) == "café 日本🎹"
+
+
+def test_markers_inside_a_character_do_not_cut_it():
+    assert "".join(streamed(AtomTokenizer(), [0xF0, 263, 0x9F, 263, 263, 0x8E, 0xB9])) == "🎹"
+
+
 def test_a_real_replacement_character_comes_at_once():
     assert streamed(load(GPT2), [20543] * 3) == [" \ufffd"] * 3 + [""]
 
@@ -59,6 +70,7 @@ def test_a_real_replacement_character_comes_at_once():
         (GPT2, [20543], " \ufffd"),
         (GPT2, [187], "\ufffd"),  # the byte FF
         (GPT2, [50256], ""),
+        (GPT2, [50300], ""),  # in the padding of an output layer
         (LLAMA, llama_bytes("\ufffd".encode()), "\ufffd"),
         (LLAMA, llama_bytes(b"\x80"), "\ufffd"),
     ],

@@ -178,6 +178,27 @@ def test_a_second_table_of_tokens_gets_new_rows_too(tokenizer):
         pass
 
 
+def test_a_table_of_positions_that_is_handed_the_ids_is_left_alone(tokenizer):
+    shape = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+    model = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=SIZE, **shape))
+    with new_tokens(model, tokenizer, WORDS) as extended:
+        assert score(*extended, TEXT).tokens == len(tokenizer.encode(TEXT)) - 3
+
+
+def test_a_model_that_would_crash_or_ignore_the_prior_is_refused_on_entry(tokenizer):
+    model = tiny()
+    head = model.lm_head
+    head.forward = lambda hidden: hidden @ head.weight.T
+    refusal = pytest.raises(TypeError, match=r"a prior needs .* bias of its head")
+    with refusal, new_tokens(model, tokenizer, WORDS, prior="count", sample=TEXT):
+        pass
+    head.forward = lambda hidden: hidden @ head.weight.T * torch.ones(SIZE)
+    refusal = pytest.raises(TypeError, match="cannot extend a GPT2LMHeadModel")
+    with refusal, new_tokens(model, tokenizer, WORDS):
+        pass
+    assert (len(head.weight), head.bias) == (SIZE, None)
+
+
 def test_a_character_in_bytes_streams_beside_new_words():
     with new_tokens(tiny(), new_llama(), ["catmat"]) as (model, merging):
         forced = dict(enumerate([SIZE, *(byte + 3 for byte in "日本".encode()[:5])]))
