@@ -74,18 +74,20 @@ def read_parquet(
 def _group_batches(arrow: Any, table: Any, group: int, records: Records) -> Iterator[Any]:
     columns = _columns(arrow, table.schema_arrow, records)
     with _readable(arrow, "Parquet"):
-        # The others count only in a row where these are null.
+        # The others count only in a row where these are null or empty.
         first_choice = [name for name in columns if name in (*records.fields, *records.preamble)]
-        if first_choice != columns and _has_no_nulls(table.metadata.row_group(group), records):
+        if first_choice != columns and _always_has_text(table.metadata.row_group(group), records):
             columns = first_choice
         yield from table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
 
 
-def _has_no_nulls(group: Any, records: Records) -> bool:
-    """Whether the text's one column, or one of the usual ones, is known to have none."""
+def _always_has_text(group: Any, records: Records) -> bool:
+    """Whether the text's one column, or one of the usual ones, is known to be filled."""
     for leaf in map(group.column, range(group.num_columns)):
         is_text = leaf.path_in_schema.partition(".")[0] in records.fields and not records.joins
-        if is_text and leaf.is_stats_set and leaf.statistics.null_count == 0:
+        if not (is_text and leaf.is_stats_set and leaf.statistics.null_count == 0):
+            continue
+        if records.is_named or (leaf.statistics.has_min_max and leaf.statistics.min_raw):
             return True
     return False
 
@@ -210,7 +212,8 @@ class _Rows:
                 row = row.to_pylist()[0]
             for name, value in row.items():
                 if type(value) is bytes:
-                    row[name] = value.decode()
+                    if self._is_needed(name, row):
+                        row[name] = value.decode()
                 elif self._with_json and name in self._with_json:
                     row[name] = _parsed(value, self._with_json[name])
             document = self._records.from_value(row)
@@ -221,6 +224,13 @@ class _Rows:
         if len(document) > _settings.MAX_RECORD_BYTES:
             raise over_limit()
         return document
+
+    def _is_needed(self, name: str, row: dict[str, Any]) -> bool:
+        """A column such as `Content` beside a filled `text` may hold any bytes."""
+        records = self._records
+        if records.joins or name in records.fields or name in records.preamble:
+            return True
+        return records.may_hold_string(name) and not any(map(row.get, records.fields))
 
 
 def _is_json(kind: Any) -> bool:

@@ -12,7 +12,24 @@ import msgspec
 from atom_fast.corpus._problems import Broken, Tally
 
 # Fields beside a chat that belong to it, and the role that each is given.
-PREAMBLE = {"system": "system", "system_prompt": "system", "tools": "tools", "functions": "tools"}
+_ROLE_OF_FIELD = {
+    **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
+    **dict.fromkeys(("tools", "functions"), "tools"),
+}
+# Spelled out, as the fast decoder matches names exactly.
+PREAMBLE = {
+    spelling: role
+    for name, role in _ROLE_OF_FIELD.items()
+    for joined in [name.title().replace("_", "")]
+    for spelling in (
+        name,
+        name.capitalize(),
+        name.title(),
+        name.upper(),
+        joined,
+        name[0] + joined[1:],
+    )
+}
 
 _ROLES = ("role", "from")
 _CONTENTS = ("content", "value", "text", "parts")

@@ -46,6 +46,12 @@ _ABOUT_A_DATASET = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|contributing|data(set)?_?(card|sheet))\b",
     re.IGNORECASE,
 )
+# Whole names only: notice.pdf or licenses.zip may be data.
+_PAPERWORK = re.compile(
+    r"(?i:readme|(un)?licen[cs]e|copying|copyright|notice|citation|changelog|changes|contributing"
+    r"|authors|contributors|patents)|(LICEN[CS]E|COPYING)[-_][A-Za-z]+[-\d.]*|[A-Z]+-LICEN[CS]E"
+    r"|(LICEN[CS]E|COPYING)\.(LESSER|LIB|MIT|BSD|APACHE|L?GPL)[-\d.]*|CITATION\.(cff|bib)"
+)
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -106,10 +112,14 @@ def find_inputs(
     def is_left_out(path: str, pattern: str | None) -> bool:
         if is_output(path):
             return True
-        if as_first_release or path in outright or not (clutter := _clutter(path, pattern)):
+        if as_first_release or path in outright:
             return False
-        passed_over.add(clutter)
-        return True
+        clutter = _clutter(path, pattern)
+        if not clutter and format is None and _is_paperwork(path):
+            clutter = path
+        if clutter:
+            passed_over.add(clutter)
+        return bool(clutter)
 
     for name in names:
         before = len(files) + inputs.repeated_files
@@ -129,7 +139,7 @@ def find_inputs(
                 times = status.st_mtime_ns, status.st_ctime_ns
                 inputs.sources.append(Source(path, kind, status.st_size, *times))
         if len(files) + inputs.repeated_files == before:
-            but = " but hidden ones and those of tools, which are read only if named"
+            but = " but hidden ones, licences and those of tools, which are read only if named"
             raise CorpusError(f"{printable(name)} holds no files{but * bool(passed_over)}")
     inputs.passed_over = len(passed_over)
     if any(source.format != "text" for source in inputs.sources):
@@ -201,6 +211,10 @@ def _is_left_by_a_tool(path: str) -> bool:
     if name == "state.json":
         return os.path.exists(os.path.join(folder, "dataset_info.json"))
     return bool(_LEFT_BY_TOOLS.fullmatch(name))
+
+
+def _is_paperwork(path: str) -> bool:
+    return bool(_PAPERWORK.fullmatch(os.path.basename(path))) and os.path.isfile(path)
 
 
 def _identity(status: os.stat_result) -> int:

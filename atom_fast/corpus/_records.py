@@ -18,6 +18,7 @@ _OTHER_FIELDS = ("conversations", "conversation")
 # A record that is not plain is built whole, so it must fit in memory that way.
 _MOST_VALUES_TO_BUILD, _MOST_BYTES_FOR_PYTHON = 1_000_000, 16 << 20
 _ARRAY_HINT = " (if the file is one array, use --format json)"
+_decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def over_limit() -> Broken:
@@ -37,11 +38,18 @@ class Records:
         self.joins = len(named) > 1
         self._folded = set(map(_folded, named or _USUAL_FIELDS + _OTHER_FIELDS))
         self._tally, self._encoding, self._chats = tally, encoding, Chats(tally)
-        self.preamble = [name for name in PREAMBLE if name not in self._folded]
-        self._decode_plain = _plain_decoder(self.fields, tuple(self.preamble))
+        self._chat_only = () if named else _OTHER_FIELDS
+        self.is_named = bool(named)
+        self.preamble = [name for name in PREAMBLE if not self.may_hold_text(name)]
+        # Until a chat comes, no time is spent on the fields that go with one.
+        self._decode_plain, self._has_chats = _plain_decoder(self.fields, ()), False
 
     def may_hold_text(self, name: str) -> bool:
         return _folded(name) in self._folded
+
+    def may_hold_string(self, name: str) -> bool:
+        """A string under `conversation` is mostly an id."""
+        return self.may_hold_text(name) and _folded(name) not in self._chat_only
 
     def no_text(self, present: Iterable[str]) -> Broken:
         wanted = " or ".join(map(repr, self.fields))
@@ -70,11 +78,23 @@ class Records:
                 return b"\n".join(map(str.encode, filter(None, texts)))
         elif len(texts) == 1:
             if type(texts[0]) is str:
-                return texts[0].encode()
-            if values.count(None) == len(values) - 1:
-                return plain_chat(texts[0])
+                if texts[0] or not self._has_other_fields(record):
+                    return texts[0].encode()
+            elif not self._has_chats:
+                self._decode_plain = _plain_decoder(self.fields, tuple(self.preamble))
+                self._has_chats = True
+                del found, values, texts
+                return self.from_json(record)
+            elif values.count(None) == len(values) - 1:
+                chat = plain_chat(texts[0])
+                if chat or not self._has_other_fields(record):
+                    return chat
         del found, values, texts  # They may be large.
         return self.from_value(self._parse(record))
+
+    def _has_other_fields(self, record: bytes | bytearray) -> bool:
+        names = () if self.is_named else _decode_names(record)
+        return any(name not in self.fields and self.may_hold_text(name) for name in names)
 
     def from_value(self, record: Any) -> bytes:
         if not isinstance(record, str | dict):
@@ -92,8 +112,24 @@ class Records:
 
     def _one_of(self, record: dict[str, Any]) -> bytes:
         names = [name for name in self.fields if record.get(name) is not None]
-        if not (names := names or list(filter(self.may_hold_text, record))):
+        if names and ((text := self._one_text(record, names)) or self.is_named):
+            return text
+        others = [name for name in record if name not in names and self._offers_text(record, name)]
+        if names:  # The record is a valid empty one, unless there is text elsewhere.
+            others = [name for name in others if _is_text(record[name])]
+        elif not others:
             raise self.no_text(record)
+        return self._one_text(record, others) if others else b""
+
+    def _offers_text(self, record: dict[str, Any], name: str) -> bool:
+        if not self.may_hold_text(name):
+            return False
+        value = record[name]
+        if isinstance(value, list) and (not value or _is_text(value)):
+            return True
+        return value is None or self.may_hold_string(name)
+
+    def _one_text(self, record: dict[str, Any], names: list[str]) -> bytes:
         if len(names) == 1:
             return self._text(record, names[0], self.preamble)
         return _only({name: self._text(record, name, self.preamble) for name in names})
@@ -122,7 +158,7 @@ class Records:
         try:
             if not isinstance(value, list):
                 raise Broken("no_text", f"it holds {value!r:.60} (--field chooses another)")
-            given = {each: record[each] for each in preamble if record.get(each)}
+            given = {each: record[each] for each in filter(record.get, preamble)}
             return self._chats.text(value, given if given and _is_chat(value) else {})
         except Broken as problem:
             raise Broken("no_text", f"no text in the field {name!r}: {problem.message}") from None
@@ -168,6 +204,11 @@ def _too_deep() -> Broken:
 
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def _is_text(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return _is_chat(value) or any(isinstance(item, str) for item in items)
 
 
 def _only(texts: dict[str, bytes]) -> bytes:

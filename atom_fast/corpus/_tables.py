@@ -4,29 +4,21 @@ import contextlib
 import csv
 import io
 import itertools
-import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from atom_fast.corpus import _settings
 from atom_fast.corpus._collector import Collector
+from atom_fast.corpus._headers import find_header, rows_of
 from atom_fast.corpus._problems import Broken
 from atom_fast.corpus._records import Records
 from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._streams import Blocks, Stream, bad_encoding
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
-_DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n', re.IGNORECASE)
 _HEAD_LINES, _HEAD_CHARACTERS = 30, 1 << 16  # Where the header is looked for.
-# Decoding gives neither. Like the stand-ins of bytes that are not UTF-8, they cannot be encoded.
-_NO_DELIMITER, _NUL = "\ud800", "\ud801"
-
-
-class _Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    lines: int  # Up to its end.
-    has_title: bool
+# Decoding never gives it. Like the stand-ins of bytes that are not UTF-8, it cannot be encoded.
+_NUL = "\ud801"
 
 
 class _Unquoted(Exception):
@@ -39,7 +31,7 @@ def read_table(stream: Stream, settings: Settings, collector: Collector) -> None
         _read(stream, settings, collector, quoted=True)
     except _Unquoted as reason:
         collector.forget_piece()
-        collector.remark(f"its quotes are read as text, as those on line {reason} enclose no cell")
+        collector.remark(f"its quotes are read as text, as {reason}")
         stream.offset = 0
         _read(stream, settings, collector, quoted=False)
     finally:
@@ -50,15 +42,23 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
     lines = _Lines(stream.decoded(settings.encoding))
     records, tally = Records(settings.fields, collector.tally), collector.tally
     head = lines.head()
-    header = _header(head, _DELIMITERS[collector.source.format], records, stream.encoding)
-    if header is None:
+    rows = rows_of(head, _DELIMITERS[collector.source.format])
+    if not (found := find_header(head, rows, records.may_hold_string)):
+        if rows:
+            raise _no_header(rows[0].cells, records, stream.encoding)
+        if len(head) == _HEAD_LINES:
+            raise Broken("no_text", f"no header in the first {_HEAD_LINES} lines")
         return
-    if header.has_title:
-        collector.remark(f"what stands above the header on line {header.lines} is left out")
-    columns = _Columns(header.names, records, stream.encoding)
-    is_padded = len(header.names) > 1 and all(name[:1] == " " for name in header.names[1:])
+    header, remarks = found
+    for remark in remarks:
+        collector.remark(remark)
+    columns = _Columns(header.cells, records, stream.encoding)
+    is_padded = len(header.cells) > 1 and all(name[:1] == " " for name in header.cells[1:])
+    may_be_unquoted = quoted and collector.source.format == "tsv"
+    watches_quotes = may_be_unquoted and header.delimiter == "\t"
+    doubtful_line, needs_quotes = 0, False
     reader = csv.reader(
-        itertools.chain(head[header.lines :], lines),
+        itertools.chain(head[header.end :], lines),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=is_padded,
@@ -67,19 +67,24 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
     documents: list[bytes] = []
     held = 0
     while True:
-        tally.lines, lines.in_row = header.lines + reader.line_num, 0
+        tally.lines, lines.in_row = header.end + reader.line_num, 0
         try:
             row = next(reader, None)
         except csv.Error as error:
-            if quoted and collector.source.format == "tsv":
-                raise _Unquoted(tally.lines + 1) from None
-            collector.reject(_bad_quote(error, header.lines + reader.line_num), tally.lines + 1)
+            if may_be_unquoted:
+                raise _Unquoted(f"those on line {tally.lines + 1} enclose no cell") from None
+            collector.reject(_bad_quote(error, header.end + reader.line_num), tally.lines + 1)
             continue
         except Broken:
             collector.add(documents)
             raise
         if row is None:
             break
+        if watches_quotes and header.end + reader.line_num > tally.lines + 1:
+            if _is_several_rows(row, len(header.cells)):
+                doubtful_line = doubtful_line or tally.lines + 1
+            else:
+                needs_quotes = True
         try:
             if (document := columns.text(row)) is not None:
                 documents.append(document)
@@ -89,7 +94,19 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
         if held >= _settings.BLOCK_BYTES:
             collector.add(documents)
             documents, held = [], 0
+    if doubtful_line:
+        doubt = f"those from line {doubtful_line} on enclose what look like whole rows"
+        if not needs_quotes:
+            raise _Unquoted(f"{doubt} (if they are one cell, use --format csv)")
+        collector.remark(f"its quotes are read as a spreadsheet's, though {doubt}")
     collector.add(documents)
+
+
+def _is_several_rows(row: list[str], width: int) -> bool:
+    """Whether each line of a TSV row would be a whole row if its quotes were text."""
+    if "\t" not in "".join(row):
+        return False
+    return all(line.count("\t") >= width - 1 for line in "\t".join(row).split("\n") if line)
 
 
 def _bad_quote(error: csv.Error, last_line: int) -> Broken:
@@ -99,37 +116,11 @@ def _bad_quote(error: csv.Error, last_line: int) -> Broken:
     return Broken("bad_csv", f'{message} (a quote inside a cell is written "")')
 
 
-def _header(head: list[str], delimiters: str, records: Records, encoding: str) -> _Header | None:
-    """The widest row that names a text column and is wider than all above it. None if no rows."""
-    start = 0
-    if head and (declared := _DECLARED.fullmatch(head[0])):
-        delimiters, start = declared[1], 1
-    best, best_width = None, 0
-    first: list[str] = []
-    for delimiter in delimiters:
-        if best and delimiters[0] == "\t":  # In TSV, commas are seldom anything but text.
-            break
-        reader, widths = csv.reader(head[start:], delimiter=delimiter), [0]
-        for row in reader:
-            if width := sum(bool(cell.strip()) for cell in row):
-                # With one column, only an empty line tells a title from another header.
-                stands_out = width > max(widths) or (width == max(widths) == 1 and not widths[-1])
-                if stands_out and width > best_width and any(map(records.may_hold_text, row)):
-                    lone = len(row) == 1  # Then nothing but quotes divides a line.
-                    end = start + reader.line_num
-                    best = _Header(row, _NO_DELIMITER if lone else delimiter, end, any(widths))
-                    best_width = width
-                if not any(widths) and len(row) > len(first):
-                    first = row
-            widths.append(width)
-    if best is None and first:
-        with _encodable(encoding):
-            "".join(first).encode()
-        problem = records.no_text(first)
-        raise Broken("no_text", f"{problem.message} (the first row must name the columns)")
-    if best is None and len(head) == _HEAD_LINES:
-        raise Broken("no_text", f"no header in the first {_HEAD_LINES} lines")
-    return best
+def _no_header(first: list[str], records: Records, encoding: str) -> Broken:
+    with _encodable(encoding):
+        "".join(first).encode()
+    problem = records.no_text(first)
+    return Broken("no_text", f"{problem.message} (the first row must name the columns)")
 
 
 class _Columns:
@@ -139,7 +130,7 @@ class _Columns:
         self._records, self._encoding = records, encoding
         self._names = [name.strip() for name in names]
         self._places = {
-            name: n for n, name in enumerate(self._names) if records.may_hold_text(name)
+            name: n for n, name in enumerate(self._names) if records.may_hold_string(name)
         }
         for name in self._places:
             if self._names.count(name) > 1:

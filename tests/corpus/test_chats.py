@@ -27,6 +27,13 @@ CHATS = {
         "human: Hi\ngpt: Yes",
     ),
     "beside a null text": ({"text": None, "conversation": [HI]}, "user: Hi"),
+    "beside an empty text": ({"text": "", "conversations": [HI]}, "user: Hi"),
+    "beside an empty chat": ({"messages": [], "conversations": [HI]}, "user: Hi"),
+    "another case beside an empty text": ({"text": "", "Content": "real"}, "real"),
+    **{
+        name: ({name: "S", "messages": [HI]}, "system: S\nuser: Hi")
+        for name in ("System", "SYSTEM", "system_message", "systemPrompt")
+    },
     "strings": ({"conversations": ["Hi", "Yes"]}, "Hi\nYes"),
     "system": ({"system": "Be brief.", "messages": [HI]}, "system: Be brief.\nuser: Hi"),
     "system in parts": (
@@ -140,3 +147,19 @@ def test_messages_that_are_stored_as_json():
     column = pa.ListArray.from_arrays([0, 2], messages)
     build(write_arrow("a.arrow", pa.table({"messages": column})))
     assert_holds([f"user: Hi\n{CALLED}"])
+
+
+@pytest.mark.parametrize("other", ["c2", 2, [2]])
+@pytest.mark.parametrize("text", [None, ""])
+def test_the_id_of_a_conversation_is_no_text(text, other):
+    records = [{"text": each, "conversation": other} for each in (text, "a")]
+    write("in/a.jsonl", "\n".join(map(json.dumps, records)))
+    pq.write_table(pa.Table.from_pylist(records), "in/b.parquet")
+    assert build("in").counts["empty"] == 2
+    assert_holds(["a", "a"])
+
+
+def test_a_column_that_is_not_needed_may_hold_any_bytes():
+    pq.write_table(pa.table({"text": ["a", ""], "Content": [b"\xff", b"b"]}), "a.parquet")
+    build("a.parquet")
+    assert_holds(["a", "b"])

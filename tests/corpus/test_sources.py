@@ -80,7 +80,7 @@ def test_format_overrides_every_suffix():
     ("name", "make"),
     [
         ("photo.jpg", Path.touch),
-        ("README", Path.touch),
+        ("part-0", Path.touch),
         ("archive.gz", Path.touch),
         ("pipe.txt", os.mkfifo),
         ("dangling.txt", lambda path: path.symlink_to("nowhere")),
@@ -194,3 +194,19 @@ def test_an_option_may_apply_to_some_inputs():
     sources = [write("a.txt", "a|b"), write("b.jsonl", json_lines(["c|d"], "body"))]
     build(sources, separator="|", field="body")
     assert_holds(["a", "b", "c|d"])
+
+
+@pytest.mark.parametrize("source", ["in", "in/*"])
+def test_paperwork_with_no_suffix_is_passed_over(source):
+    names = ["LICENSE", "COPYING.LESSER", "NOTICE", "Readme", "LICENSE-MIT"]
+    named(*(f"in/{name}" for name in names))
+    write("in/license/a.jsonl", json_lines(["one"]))
+    assert build(source).counts["passed_over"] == len(names)
+    assert_holds(["one"])
+
+
+def test_paperwork_is_read_if_asked_for():
+    named("in/LICENSE")
+    assert "--format" in refusal("in/LICENSE")
+    build("in", format="text")
+    assert_holds(["in/LICENSE"])

@@ -68,7 +68,7 @@ def test_tsv_that_quotes_nothing(odd):
     assert_holds(['"one"', odd, "three"])
 
 
-@pytest.mark.parametrize("title", ["Tales, 2024\n", "Messages;;\n;;\n", "Text\nBy;me\n"])
+@pytest.mark.parametrize("title", ["Tales, 2024\n", "Messages;;\n;;\n", "Messages, 2024\n"])
 def test_a_title_above_the_header(title):
     with pytest.warns(UserWarning, match=r"a\.csv.*above the header"):
         build(write("a.csv", title + SAVED["semicolons"]))
@@ -139,3 +139,57 @@ def test_a_truncated_archive_keeps_only_whole_rows(count):
     write("a.csv.gz", compress(content.encode()) + compress(b"w")[:10])
     assert build("a.csv.gz", skip_bad=True).skipped == {"truncated": 1}
     assert_holds(texts)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        (
+            "text,tags\nfirst,a|b\nsecond,seo|content|ads|x\nlast,x|y|z|w\n",
+            ["first", "second", "last"],
+        ),
+        (
+            'id,text\n1,a\n2,"Home | Content | Contact"\n3,b\n',
+            ["a", "Home | Content | Contact", "b"],
+        ),
+        ('text\n"a\n| name | content |\n| b | c |"\n', ["a\n| name | content |\n| b | c |"]),
+        (",text\n0,a\ncontent,b\n", ["a", "b"]),
+        (",0,1,text\n0,5,6,a\n", ["a"]),
+        ("text,2019,2020\na,5,6\n", ["a"]),
+        ("conversation,text\nc1,\nc2,a\n", ["a"]),
+    ],
+)
+def test_the_first_header_wins(content, texts):
+    build(write("a.csv", content))
+    assert_holds(texts)
+
+
+@pytest.mark.parametrize("rows", ["1,a|content|b\n2,x|y|z\n", '1,"a\nb|content|c\nd|e|f"\n'])
+def test_no_header_is_taken_from_a_cell(rows):
+    assert "['id', 'body']" in refusal(write("a.csv", "id,body\n" + rows))
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "texts"),
+    [
+        ("1,hello,text\n2,there,image\n", "line 1.*number 1", ["image"]),
+        ("2019,text\n2020,image\n", "number 2019", ["image"]),
+        ("Text\nid;text\n1;a\n", "title above the header on line 2", ["id;text", "1;a"]),
+    ],
+)
+def test_a_doubtful_header(content, words, texts):
+    with pytest.warns(UserWarning, match=words):
+        build(write("a.csv", content))
+    assert_holds(texts)
+
+
+def test_tsv_whose_quotes_enclose_whole_rows():
+    content, cell = 'id\ttext\n1\t"Hello\n2\tmid\n3\tbye"\n', "Hello\n2\tmid\n3\tbye"
+    with pytest.warns(UserWarning, match="as text.*line 2.*--format csv"):
+        build(write("a.tsv", content))
+    assert_holds(['"Hello', "mid", 'bye"'])
+    build("a.tsv", "cell", format="csv")
+    assert_holds([cell], "cell")
+    with pytest.warns(UserWarning, match="spreadsheet's.*line 2"):
+        build(write("b.tsv", content + '4\t"a\nb"\n'), "both")
+    assert_holds([cell, "a\nb"], "both")
