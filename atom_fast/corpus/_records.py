@@ -122,12 +122,12 @@ class Records:
         return self._one_text(record, others) if others else b""
 
     def _offers_text(self, record: dict[str, Any], name: str) -> bool:
-        if not self.may_hold_text(name):
-            return False
+        if (folded := _folded(name)) not in self._chat_only:
+            return folded in self._folded
         value = record[name]
-        if isinstance(value, list) and (not value or _is_text(value)):
-            return True
-        return value is None or self.may_hold_string(name)
+        if isinstance(value, list):
+            return not value or isinstance(value[0], dict) or _is_text(value)
+        return value is None
 
     def _one_text(self, record: dict[str, Any], names: list[str]) -> bytes:
         if len(names) == 1:
@@ -158,6 +158,8 @@ class Records:
         try:
             if not isinstance(value, list):
                 raise Broken("no_text", f"it holds {value!r:.60} (--field chooses another)")
+            if PREAMBLE.keys().isdisjoint(record):
+                return self._chats.text(value, {})
             given = {each: record[each] for each in filter(record.get, preamble)}
             return self._chats.text(value, given if given and _is_chat(value) else {})
         except Broken as problem:
