@@ -18,7 +18,7 @@ _LEFT_OUT = {
     "duplicates": "duplicates",
     "skipped": "skipped as broken",
     "repeated_files": "files named twice",
-    "passed_over": "hidden or tools' files",
+    "passed_over": "hidden, tools' or licence files",
 }
 
 
