@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 NO_DELIMITER = "\ud800"  # Decoding never gives it.
+_MOST_CHARACTERS = 1 << 20  # Of a line, for finding the header.
 _DECLARED = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _YEAR = re.compile(r"(1[89]|20)\d\d")
 
 
-class Row(NamedTuple):
+class HeadRow(NamedTuple):
     """A row that is not empty, as one delimiter divides it."""
 
     cells: list[str]
@@ -31,16 +32,17 @@ class Row(NamedTuple):
         return len(self.cells) > 1 and bool(whole) and all(map(self.fits, whole))
 
 
-def rows_of(head: list[str], delimiters: str) -> list[Row]:
+def rows_of(head: list[str], delimiters: str) -> list[HeadRow]:
     """Under every delimiter, from the top."""
     start = 0
     if head and (declared := _DECLARED.fullmatch(head[0])):
         delimiters, start = declared[1], 1
+    head = [line[:_MOST_CHARACTERS] for line in head]  # Each delimiter makes a copy of it.
     rows = [row for delimiter in delimiters for row in _divided(head, start, delimiter)]
     return sorted(rows, key=lambda row: (row.start, not row.heads_a_table(), -_width(row.cells)))
 
 
-def _divided(head: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _divided(head: list[str], start: int, delimiter: str) -> Iterator[HeadRow]:
     reader, places, rows = csv.reader(head[start:], delimiter=delimiter), [], []
     end = start
     for cells in reader:
@@ -49,12 +51,12 @@ def _divided(head: list[str], start: int, delimiter: str) -> Iterator[Row]:
             places.append((before, end))
             rows.append(cells)
     for n, place in enumerate(places):
-        yield Row(rows[n], delimiter, *place, rows[:n], rows[n + 1 :])
+        yield HeadRow(rows[n], delimiter, *place, rows[:n], rows[n + 1 :])
 
 
 def find_header(
-    head: list[str], rows: list[Row], names_text: Callable[[str], bool]
-) -> tuple[Row, list[str]] | None:
+    head: list[str], rows: list[HeadRow], names_text: Callable[[str], bool]
+) -> tuple[HeadRow, list[str]] | None:
     """The first row that names a text column, and what the user should be told about it."""
     is_whole_table = any(row.heads_a_table() for row in rows if not row.above)
     found = [
@@ -87,7 +89,7 @@ def find_header(
     return header, remarks
 
 
-def _may_follow_a_title(row: Row, head: list[str]) -> bool:
+def _may_follow_a_title(row: HeadRow, head: list[str]) -> bool:
     is_in_quotes = "".join(head[: row.start]).count('"') % 2 or '"' in "".join(row.cells)
     width, widest = _width(row.cells), max(map(_width, row.above))
     # With one column, only an empty line tells a title from another header.
@@ -95,7 +97,7 @@ def _may_follow_a_title(row: Row, head: list[str]) -> bool:
     return not is_in_quotes and (width > widest or (width == widest == 1 and is_set_off))
 
 
-def _number_among_names(header: Row) -> str | None:
+def _number_among_names(header: HeadRow) -> str | None:
     """A sign that the row is data. Years may name columns, and pandas numbers them."""
     has_index = not header.cells[0].strip()
     for place, name in enumerate(map(str.strip, header.cells)):
