@@ -11,6 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from atom_fast import SamplingParams as Params
 from atom_fast.kernels.sampler import TritonBackend
 from atom_fast.kernels.variants import Tiles
+from tests.kernels.hazards import recorded
 from tests.sampling.helpers import scrambled
 from tests.sampling.oracle import Case, sampler_for
 
@@ -173,7 +174,7 @@ def traced(monkeypatch):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_the_path_is_taken_and_tiles_change_nothing(triton_backend, monkeypatch, path):
+def test_the_path_is_taken_safely_and_tiles_change_nothing(triton_backend, monkeypatch, path):
     row, fields, is_taken = PATHS[path]
     case = Case(row, Params(seed=11, **fields), HISTORY)
     logits = triton_backend.tensor(row)[None]
@@ -182,8 +183,9 @@ def test_the_path_is_taken_and_tiles_change_nothing(triton_backend, monkeypatch,
         monkeypatch.setattr(TritonBackend, "tiles", tiles)
         sampler = sampler_for(triton_backend, [case])
         shares = sampler.probabilities(logits)[0].cpu()
-        with traced(monkeypatch) as trace:
+        with traced(monkeypatch) as trace, recorded() as record:
             results.append((shares, sampler.step(logits).item()))
+        assert record.hazards() == set()
     (usual, usual_token), (small, small_token) = results
     case.assert_probabilities(usual.numpy())
     case.assert_token(usual_token)
