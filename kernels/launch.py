@@ -20,6 +20,22 @@ _PROCESSOR_REGISTERS = 65536
 _THREAD_REGISTERS = 255
 
 
+def _keep_conditions_boolean() -> None:
+    """Triton 3.9's interpreter broadcasts a scalar comparison in its operands' type, and then
+    refuses the result as a mask.
+    """
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+    interpreter_builder.create_splat = lambda shape, scalar: splat(
+        shape, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == np.bool_ else scalar
+    )
+
+
+if INTERPRETED:
+    _keep_conditions_boolean()
+
+
 class Argument(NamedTuple):
     type: str
     multiple_of: int = 1  # in bytes for a pointer
