@@ -70,7 +70,7 @@ def _faulty(scratch, out, FAULT: tl.constexpr):
         tl.store(mine, 2)
     if FAULT != "no barrier":
         tl.debug_barrier()
-    value = tl.sum(tl.load(mine))
+    value = tl.max(tl.load(mine))  # A sum of what was never written could overflow.
     if FAULT == "shared store":
         tl.store(out, value)
     else:
