@@ -59,6 +59,12 @@ def forward_arguments(model: Any) -> set[str]:
     return set(inspect.signature(type(model).forward).parameters)
 
 
+def whole_pass_options(model: Any, mask: torch.Tensor) -> dict[str, Any]:
+    """For one pass with no cache, as far as the model takes them."""
+    offered = {"attention_mask": mask, "use_cache": False}
+    return {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+
+
 class Measurements(NamedTuple):
     token_tables: dict[str, torch.nn.Embedding]  # Those that look up the input ids, by name.
     logit_scale: float  # How far a logit moves for each unit of the head's bias.
@@ -70,16 +76,17 @@ def measured(model: Any, ids: list[int]) -> Measurements:
     head, lookups = model.get_output_embeddings(), _Lookups(ids)
     planted = head.weight.new_zeros(len(head.weight))
     planted[1] = _SMALL_LOGIT
+    head_ran = False
 
     def silenced(_: Any, args: Any) -> Any:
+        nonlocal head_ran
+        head_ran = True
         return (torch.zeros_like(args[0]), *args[1:]) if args else None
 
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, head, "bias", head.bias)
         head.bias = torch.nn.Parameter(planted)
-        head_ran = []
         undo.enter_context(head.register_forward_pre_hook(silenced))
-        undo.enter_context(head.register_forward_hook(lambda *_: head_ran.append(True)))
         with lookups:
             logits = last_logits(model, ids)
     tables = {
@@ -93,8 +100,7 @@ def measured(model: Any, ids: list[int]) -> Measurements:
 def last_logits(model: Any, ids: list[int]) -> torch.Tensor:
     """Past the model's own hooks, where an intervention's masks and biases would be."""
     given = torch.tensor([ids], device=model.device)
-    offered = {"attention_mask": torch.ones_like(given), "use_cache": False}
-    options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+    options = whole_pass_options(model, torch.ones_like(given))
     with evaluating(model):
         logits: torch.Tensor = model.forward(input_ids=given, **options)[0][0, -1]
     return logits

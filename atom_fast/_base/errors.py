@@ -1,10 +1,14 @@
 """How a fast path and its twin both say that something failed."""
 
 import enum
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 from atom_fast import _unpickle_v1
 from atom_fast._base.pickles import PickledError
+
+_ROWS_NAMED = 20
 
 
 class Status(enum.IntEnum):
@@ -32,3 +36,11 @@ class GrammarError(PickledError):
     line: int | None = None
     column: int | None = None
     completions: list[Any] | None = None
+
+
+def listed_by_row(causes: Mapping[int, str]) -> str:
+    """The first rows' causes, and how many more there are."""
+    parts = [f"row {row}: {cause}" for row, cause in itertools.islice(causes.items(), _ROWS_NAMED)]
+    if len(causes) > _ROWS_NAMED:
+        parts.append(f"and {len(causes) - _ROWS_NAMED} more rows")
+    return "; ".join(parts)

@@ -53,7 +53,7 @@ class _TorchLoadNames:
 
     def tell(self) -> bool:
         allow = getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None)
-        if allow is not None and not self.is_told:
+        if allow is not None:
             self.is_told = True
             homes = [(home, name) for home, names in _RELEASED_HOMES.items() for name in names]
             allow(
@@ -66,7 +66,8 @@ class _TorchLoadNames:
 
     def find_spec(self, *_: object) -> None:
         """As a finder that finds nothing, it is woken while torch is imported."""
-        self.tell()
+        if not self.is_told:
+            self.tell()
 
 
 def _maker(name: str) -> type:

@@ -8,6 +8,7 @@ import torch
 
 from atom_fast._adapters.generation import in_beam_search, running_rows
 from atom_fast._base.arguments import integer, optional_flag
+from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast._base.warnings import warn
@@ -122,7 +123,7 @@ class _Run:
         if not undone:
             is_kept = (ids[:, -1] == self._ids[:, -1]).tolist()
             if causes := {row: cause for row, cause in self._failures.items() if is_kept[row]}:
-                raise SamplingError(f"at the previous step, {_listed(causes)}", causes)
+                raise SamplingError(f"at the previous step, {listed_by_row(causes)}", causes)
             if all(is_kept):
                 return
         self._sampler.rollback(undone + 1)
@@ -150,7 +151,7 @@ class _Run:
         """
         if (running := running_rows(len(ids))) is not None:
             if causes := {row: cause for row, cause in error.causes.items() if running[row]}:
-                raise SamplingError(_listed(causes), causes, error.tokens) from None
+                raise SamplingError(listed_by_row(causes), causes, error.tokens) from None
             return {}
         has_stopped = not self._stop_tokens.isdisjoint(ids[:, -1].tolist())
         is_first = ids.shape[1] == self._prompt_length
@@ -162,10 +163,6 @@ class _Run:
             "is a stand-in and not a draw"
         )
         return error.causes
-
-
-def _listed(causes: dict[int, str]) -> str:
-    return "; ".join(f"row {row}: {cause}" for row, cause in causes.items())
 
 
 def _stand_in(scores: torch.Tensor, last: int) -> int:

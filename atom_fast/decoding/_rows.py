@@ -10,7 +10,7 @@ from atom_fast._adapters.generation import rules_of
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import one_per_row
 from atom_fast._base.bitmask import clear_bits
-from atom_fast._base.errors import GrammarError
+from atom_fast._base.errors import GrammarError, listed_by_row
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.warnings import warn
 from atom_fast._contract.params import checked_params
@@ -20,8 +20,6 @@ from atom_fast.sampling import SamplingError, SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 Grammars = Grammar | str | Sequence[Grammar | str | None] | None
-
-_ROWS_NAMED = 20
 
 
 def model_vocabulary(model: Any, tokenizer: Any) -> Vocabulary:
@@ -114,7 +112,7 @@ class Output:
             try:
                 self.matcher.bitmask(out)
             except GrammarError as error:
-                self.error = GrammarError(f"row {self.number}: {error}")
+                self.error = error
         elif self.min_tokens:
             out.fill_(-1)
         if self.is_held_back:
@@ -127,7 +125,7 @@ class Output:
             try:
                 self.matcher.accept(token)
             except GrammarError as error:
-                self.error = GrammarError(f"row {self.number}: the forced {error}")
+                self.error = GrammarError(f"the forced {error}")
                 return None
         self.count += 1
         if is_stop:
@@ -147,22 +145,15 @@ class Output:
             else:
                 cause += ", under the row's grammar" * (self.matcher is not None)
                 cause += f", and {held}" * self.is_held_back
-        self.error = SamplingError(
-            f"row {self.number}: {cause}", {self.number: cause}, error.tokens
-        )
+        self.error = SamplingError(cause, tokens=error.tokens)
 
 
 def joined_error(rows: list[Output]) -> SamplingError | GrammarError | None:
     """One error for all failed rows, of the first one's kind."""
-    errors = [row.error for row in rows if row.error is not None]
+    errors = {row.number: row.error for row in rows if row.error is not None}
     if not errors:
         return None
-    first, more = errors[0], len(errors) - _ROWS_NAMED
-    first.args = (
-        "; ".join([*map(str, errors[:_ROWS_NAMED]), *[f"and {more} more rows"] * (more > 0)]),
-    )
+    first, causes = next(iter(errors.values())), {row: str(error) for row, error in errors.items()}
     if isinstance(first, SamplingError):
-        first.causes = {
-            row.number: str(row.error).partition(": ")[2] for row in rows if row.error is not None
-        }
-    return first
+        return SamplingError(listed_by_row(causes), causes, first.tokens)
+    return GrammarError(listed_by_row(causes))

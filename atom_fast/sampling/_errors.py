@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from atom_fast._base.errors import Status as Status
+from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledError
 from atom_fast._base.workers import SentAsCopy
 
@@ -16,7 +17,6 @@ _CAUSES = {
     Status.BAD_TOKEN: "accept was given a token id outside the vocabulary",
     Status.REPEATED_SLOT: "slots names this row more than once",
 }
-_ROWS_NAMED = 20
 
 
 class SamplingError(PickledError, SentAsCopy):
@@ -45,9 +45,7 @@ def error_from_status(status: Sequence[int], tokens: torch.Tensor | None) -> Sam
     """`status` has a code for each row, then one for a bad slot or a row since replaced."""
     *codes, rowless = status
     causes = {row: _CAUSES[Status(code)] for row, code in enumerate(codes) if code}
-    parts = [f"row {row}: {cause}" for row, cause in list(causes.items())[:_ROWS_NAMED]]
-    if len(causes) > _ROWS_NAMED:
-        parts.append(f"and {len(causes) - _ROWS_NAMED} more rows")
+    parts = [listed_by_row(causes)] if causes else []
     if rowless == Status.BAD_SLOT:
         parts.append(f"slots held a value outside -1 to {len(codes) - 1}")
     elif rowless:

@@ -3,6 +3,7 @@
 The first release's pickles name this file.
 """
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -40,13 +41,16 @@ class MergingTokenizer(PickledByName):
 
     def convert_ids_to_tokens(self, ids: Iterable[int]) -> list[str]:
         """A new token's piece is its word."""
-        words, old = list(self.new_ids), self._tokenizer.convert_ids_to_tokens
-        first = self._size - len(words)
-        return [words[token - first] if token in self._pieces else old(token) for token in ids]
+        old = self._tokenizer.convert_ids_to_tokens
+        return [self._words[token] if token in self._words else old(token) for token in ids]
 
     def convert_tokens_to_ids(self, pieces: Iterable[str]) -> list[int]:
         old = self._tokenizer.convert_tokens_to_ids
         return [self.new_ids[piece] if piece in self.new_ids else old(piece) for piece in pieces]
+
+    @functools.cached_property
+    def _words(self) -> dict[int, str]:
+        return {token: word for word, token in self.new_ids.items()}
 
     def __len__(self) -> int:
         return self._size

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from atom_fast._adapters.models import context_length, evaluating, forward_arguments, stated_length
+from atom_fast._adapters.models import context_length, evaluating, stated_length, whole_pass_options
 from atom_fast._adapters.tokenizers import adapted, check_tokenizer
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
@@ -146,8 +146,7 @@ def _logits(model: Any, inputs: torch.Tensor, lengths: list[int]) -> torch.Tenso
         inputs = inputs.to(next(model.parameters(), inputs).device)
     if hasattr(model, "prepare_inputs_for_generation"):
         mask = torch.tensor([[1] * n + [0] * (inputs.shape[1] - n) for n in lengths])
-        offered = {"attention_mask": mask.to(inputs.device), "use_cache": False}
-        options = {name: offered[name] for name in offered.keys() & forward_arguments(model)}
+        options = whole_pass_options(model, mask.to(inputs.device))
     output = model(inputs, **options)
     logits = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
     if not isinstance(logits, torch.Tensor):
