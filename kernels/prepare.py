@@ -5,29 +5,38 @@ talk through global memory with a barrier between them, and reload past the L1 c
 atomic operations land in L2.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from atom_fast.kernels.edits import edit_scores, load_mentions, read_edits
 from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
     HEADER_FIELDS,
-    INF,
     PLAN_FIELDS,
     SKIP,
     WORD,
     RowScratch,
-    bits_below,
-    count_bits,
-    double_field,
     failure,
     field,
-    has_bit,
     int_field,
-    load_logits,
     open_row,
 )
+
+
+class _Bans(NamedTuple):
+    """Scalars. Entries from `first_entry` on are stop tokens up to `stop_end`, then bad words."""
+
+    length: tl.tensor
+    window: tl.tensor
+    ngram: tl.tensor
+    first_entry: tl.tensor
+    stop_end: tl.tensor
+    entries_end: tl.tensor
+    longest_word: tl.tensor
 
 
 @triton.jit
@@ -68,27 +77,47 @@ def prepare(
     history = histories + state_row * history_stride
     entries = entry_table + state_row * entry_stride
 
+    # All of the header is asked for at once, since no load can be moved across a barrier.
     fields = tl.arange(0, PLAN_FIELDS)
     copied = tl.load(header + fields, mask=fields < HEADER_FIELDS)
+    bans, edits = _read_bans(header), read_edits(row, header, history, entries)
+    has_fixed = int_field(header, "has_permitted") != 0
     token = _forced_token(header, entries, TILES.history)
     if verdict == DRAW:
-        full = int_field(header, "length") >= history_limit
+        full = bans.length >= history_limit
         verdict = tl.where(full, failure("HISTORY_FULL"), tl.where(token >= 0, FORCED, DRAW))
 
-    edits = 0
+    edited = 0
     if verdict == DRAW:
+        first = load_mentions(row, edits, tl.arange(0, TILES.history))
         fixed_mask = permitted + state_row * row.words
         given_mask = bitmask + index.to(tl.int64) * bitmask_stride
-        _start_bit_sets(row, header, fixed_mask, given_mask, bitmask_words, TILES.bit_words)
+        _start_bit_sets(row, fixed_mask, has_fixed, given_mask, bitmask_words, TILES.bit_words)
         tl.debug_barrier()  # Both bit sets are stored before atomic operations change them.
-        _ban_from_history(row, header, history, TILES.history)
-        _ban_from_entries(row, header, history, entries, TILES.history)
-        edits = _edit_scores(row, header, history, entries, TILES)
+        _ban_from_history(row, bans, history, TILES.history)
+        _ban_from_entries(row, bans, history, entries, TILES.history)
+        if edits.mentions > 0:
+            edited = edit_scores(row, edits, first, TILES)
 
     copied = tl.where(fields == field("state_row"), state_row, copied)
     copied = tl.where(fields == field("verdict"), verdict, copied)
     copied = tl.where(fields == field("token"), token, copied)
-    tl.store(row.plan + fields, tl.where(fields == field("edits"), edits, copied))
+    tl.store(row.plan + fields, tl.where(fields == field("edits"), edited, copied))
+
+
+@triton.jit
+def _read_bans(header: tl.tensor) -> _Bans:
+    too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
+    stop_end = int_field(header, "stop_end")
+    return _Bans(
+        int_field(header, "length"),
+        int_field(header, "ban_window"),
+        int_field(header, "no_repeat_ngram"),
+        tl.where(too_early, int_field(header, "forced_end"), stop_end),
+        stop_end,
+        int_field(header, "bad_words_end"),
+        int_field(header, "longest_bad_word"),
+    )
 
 
 @triton.jit
@@ -125,17 +154,13 @@ def _forced_token(header: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr) ->
 @triton.jit
 def _start_bit_sets(
     row: RowScratch,
-    header: tl.tensor,
     fixed_mask: tl.tensor,
+    has_fixed: tl.tensor,
     given_mask: tl.tensor,
     given_words: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Writes `row.allowed` from two masks of int32 [words], and clears `row.edited`.
-
-    Only the tokens of a ragged last word start out as edited.
-    """
-    has_fixed = int_field(header, "has_permitted") != 0
+    """Writes `row.allowed` from two masks of int32 [words], and clears `row.edited`."""
     whole_words, last_word_bits = row.vocab_size // WORD, ~(-1 << row.vocab_size % WORD)
     for start in range(0, row.word_room, BLOCK):
         words = start + tl.arange(0, BLOCK)
@@ -143,10 +168,9 @@ def _start_bit_sets(
         given = tl.load(given_mask + words, mask=live & (words < given_words), other=0)
         allowed = tl.load(fixed_mask + words, mask=live & has_fixed, other=-1)
         allowed &= tl.where(given_words < 0, -1, given)
-        ragged = tl.where(words == whole_words, last_word_bits, 0)
-        allowed &= tl.where(words < whole_words, -1, ragged)
+        allowed &= tl.where(words < whole_words, -1, tl.where(live, last_word_bits, 0))
         tl.store(row.allowed + words, allowed, mask=words < row.word_room)
-        tl.store(row.edited + words, ragged, mask=words < row.word_room)
+        tl.store(row.edited + words, 0, mask=words < row.word_room)
 
 
 @triton.jit
@@ -157,11 +181,11 @@ def _ban(row: RowScratch, tokens: tl.tensor, banned: tl.tensor) -> None:
 
 @triton.jit
 def _ban_from_history(
-    row: RowScratch, header: tl.tensor, history: tl.tensor, BLOCK: tl.constexpr
+    row: RowScratch, bans: _Bans, history: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Applies `ban_window` and `no_repeat_ngram`, [BLOCK] history tokens at a time."""
-    length, ngram = int_field(header, "length"), int_field(header, "no_repeat_ngram")
-    for start in range(tl.maximum(length - int_field(header, "ban_window"), 0), length, BLOCK):
+    length, ngram = bans.length, bans.ngram
+    for start in range(tl.maximum(length - bans.window, 0), length, BLOCK):
         places = start + tl.arange(0, BLOCK)
         _ban(row, tl.load(history + places, mask=places < length, other=0), places < length)
 
@@ -177,15 +201,12 @@ def _ban_from_history(
 
 @triton.jit
 def _ban_from_entries(
-    row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
+    row: RowScratch, bans: _Bans, history: tl.tensor, entries: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Applies `stop_tokens` and `bad_words`, [BLOCK] entries at a time."""
-    length, stop_end = int_field(header, "length"), int_field(header, "stop_end")
-    too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
-    first = tl.where(too_early, int_field(header, "forced_end"), stop_end)
-    end = int_field(header, "bad_words_end")
-    longest = tl.minimum(int_field(header, "longest_bad_word"), length + 1)
-    for start in range(first, end, BLOCK):
+    length, stop_end, end = bans.length, bans.stop_end, bans.entries_end
+    longest = tl.minimum(bans.longest_word, length + 1)
+    for start in range(bans.first_entry, end, BLOCK):
         places = start + tl.arange(0, BLOCK)
         sizes = tl.load(entries + 2 * places + 1, mask=places < end, other=0)
         sizes = tl.where(places < stop_end, 1, sizes)  # A stop token is a bad word of one token.
@@ -194,100 +215,3 @@ def _ban_from_entries(
             earlier = tl.load(entries + 2 * (places - back), mask=back < sizes, other=0)
             completes &= (back >= sizes) | (earlier == tl.load(history + length - back))
         _ban(row, tl.load(entries + 2 * places, mask=completes, other=0), completes)
-
-
-@triton.jit
-def _edit_scores(
-    row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor, TILES: tl.constexpr
-) -> tl.tensor:
-    """Lists the edited tokens' scores, and returns how many there are, as a scalar.
-
-    A token may be mentioned many times: in the history, by a bias, and as part of the last word.
-    Its rank in the bit set of edited tokens gives all its mentions one place in the lists.
-    Mentions are taken [BLOCK] at a time.
-    """
-    BLOCK: tl.constexpr = TILES.history
-    length, biased = int_field(header, "length"), int_field(header, "bias_end")
-    seen = tl.minimum(int_field(header, "penalty_window"), length)
-    window = history + length - seen
-    mentions = seen + biased + row.vocab_size % WORD
-    edits = 0
-    if mentions > 0:
-        for start in range(0, mentions, BLOCK):
-            numbers = start + tl.arange(0, BLOCK)
-            tokens = _mentioned_tokens(row, numbers, window, seen, entries, biased, mentions)
-            marks = 1 << (tokens & 31)
-            tl.atomic_or(row.edited + (tokens >> 5), marks, mask=numbers < mentions, sem="relaxed")
-            unused = numbers < tl.minimum(mentions, row.vocab_size)
-            tl.store(row.counts + numbers, 0, mask=unused)
-            tl.store(row.biases + numbers, 0.0, mask=unused)
-        tl.debug_barrier()  # All bans, marks and zeros land before they are loaded or added to.
-        edits = _rank_words(row, TILES.bit_words)
-        tl.debug_barrier()  # The ranks are stored before other threads load them.
-        for start in range(0, mentions, BLOCK):
-            numbers = start + tl.arange(0, BLOCK)
-            live = numbers < mentions
-            tokens = _mentioned_tokens(row, numbers, window, seen, entries, biased, mentions)
-            raw = load_logits(row, tokens, live)
-            words = tokens >> 5
-            allowed = tl.load(row.allowed + words, mask=live, other=0, cache_modifier=".cg")
-            edited = tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg")
-            rank = tl.load(row.rank + words, mask=live, other=0)
-            places = rank + bits_below(edited, (tokens & 31))
-            is_bias = (numbers >= seen) & (numbers < seen + biased)
-            bias = tl.load(entries + 2 * (numbers - seen) + 1, mask=is_bias, other=0)
-            # A masked token is not counted, so no penalty can turn its -inf into NaN.
-            is_open = has_bit(allowed, tokens & 31)
-            tl.atomic_add(row.counts + places, 1, mask=is_open & (numbers < seen), sem="relaxed")
-            tl.store(row.biases + places, bias.to(tl.float32, bitcast=True), mask=is_bias)
-            tl.store(row.scores + places, tl.where(is_open, raw, -INF), mask=live)
-        tl.debug_barrier()  # Counts, biases and scores land before `_penalize` loads them.
-        _penalize(row, header, edits, BLOCK)
-    return edits
-
-
-@triton.jit
-def _mentioned_tokens(
-    row: RowScratch,
-    numbers: tl.tensor,
-    window: tl.tensor,
-    seen: tl.tensor,
-    entries: tl.tensor,
-    biased: tl.tensor,
-    mentions: tl.tensor,
-) -> tl.tensor:
-    """[n] numbers of mentions -> their [n] tokens: the window, the biased, then the last word's."""
-    sources = tl.where(numbers < seen, window + numbers, entries + 2 * (numbers - seen))
-    in_last_word = tl.minimum(row.vocab_size - (mentions - numbers), row.vocab_size - 1)
-    return tl.load(sources, mask=numbers < seen + biased, other=in_last_word)
-
-
-@triton.jit
-def _rank_words(row: RowScratch, BLOCK: tl.constexpr) -> tl.tensor:
-    """Writes `row.rank`, [BLOCK] words at a time, and returns the number of edits, a scalar."""
-    edits = 0
-    for start in range(0, row.word_room, BLOCK):
-        words = start + tl.arange(0, BLOCK)
-        live = words < row.word_room
-        counts = count_bits(tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg"))
-        tl.store(row.rank + words, edits + tl.cumsum(counts, 0) - counts, mask=live)
-        edits += tl.sum(counts)
-    return edits
-
-
-@triton.jit
-def _penalize(row: RowScratch, header: tl.tensor, edits: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Applies biases and penalties to `row.scores` in place, [BLOCK] edits at a time."""
-    repetition = double_field(header, "repetition_penalty").to(tl.float32)
-    frequency = double_field(header, "frequency_penalty").to(tl.float32)
-    presence = double_field(header, "presence_penalty").to(tl.float32)
-    for start in range(0, edits, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        live = places < edits
-        counts = tl.load(row.counts + places, mask=live, other=0, cache_modifier=".cg")
-        scores = tl.load(row.scores + places, mask=live, other=0.0)
-        scores += tl.load(row.biases + places, mask=live, other=0.0)
-        lowered = tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition)
-        lowered = lowered - frequency * counts.to(tl.float32) - presence
-        tl.debug_barrier()  # Threads may share an element, and all must read it before it changes.
-        tl.store(row.scores + places, tl.where(counts > 0, lowered, scores), mask=live)

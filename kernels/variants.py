@@ -30,7 +30,7 @@ class Tiles:
     pivots: int = 8  # finish: pivots for a long list of candidates
     short_list: int = 256  # finish: candidates that are all compared with each other
     rivals: int = 16  # finish: of those, how many at a time
-    prepare_warps: int = 16
+    prepare_warps: int = 8
     scan_warps: int = 4
     finish_warps: int = 8
 

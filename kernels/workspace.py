@@ -5,7 +5,8 @@ Each row of logits has, in int32 units:
     plan                      the row's header, then the fields below, all 8 bytes wide
     allowed, edited, rank     for each word: two bit sets, and the edits before the word
     best, mass                for each word: its best score, and its weight relative to that
-    scores, counts, biases    for each edited token, in order of id
+    scores                    for each edited token, in order of id
+    lists                     what a launch keeps for itself
 
 An edited token has a bias or a penalty, or lies in a last word that the vocabulary does not fill.
 Its score is in the short list, as -inf if it is masked, so the logits are only ever read in whole
@@ -51,9 +52,9 @@ class RowScratch(NamedTuple):
     rank: tl.tensor
     best: tl.tensor
     mass: tl.tensor
-    scores: tl.tensor  # This and the next two are [edit_room].
-    counts: tl.tensor
-    biases: tl.tensor
+    edit_room: tl.tensor
+    scores: tl.tensor  # [edit_room]
+    lists: tl.tensor
 
 
 @triton.constexpr_function
@@ -90,9 +91,9 @@ def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> RowScr
         by_word + 2 * word_room,
         (by_word + 3 * word_room).to(tl.pointer_type(tl.float32)),
         (by_word + 4 * word_room).to(tl.pointer_type(tl.float32)),
+        edit_room,
         by_edit.to(tl.pointer_type(tl.float32)),
-        by_edit + edit_room,
-        (by_edit + 2 * edit_room).to(tl.pointer_type(tl.float32)),
+        (by_edit + edit_room).to(tl.pointer_type(tl.int64)),
     )
 
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's 
 @functools.cache
 def busy_batch():
     """The records of `probabilities` and a step. Each finishing program takes several rows."""
-    edits = {"frequency_penalty": 0.5, "ban_window": 3, "logit_bias": {5: 1}}
+    edits = {"frequency_penalty": 0.5, "ban_window": 3, "logit_bias": {70: 1}}
     params = [
         Params(seed=1, top_k=50, top_p=0.8, **edits),
         Params(seed=2, top_k=1100),

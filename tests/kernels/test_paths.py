@@ -136,12 +136,12 @@ PATHS = {
     "edits in the mass": (
         VARIED,
         {"frequency_penalty": -0.5, "ban_window": 20},
-        lambda t: t.result("_edit_scores")[0] > 64 and t.times("race_all_words"),
+        lambda t: t.result("edit_scores")[0] > 64 and t.times("race_all_words"),
     ),
     "edits among candidates": (
         VARIED,
         {"repetition_penalty": 0.9, "top_p": 0.7, "logit_bias": dict.fromkeys(range(50, 90), 2.5)},
-        lambda t: t.result("_edit_scores")[0] > 64 and t.times("_collect"),
+        lambda t: t.result("edit_scores")[0] > 64 and t.times("_collect"),
     ),
     "long lists of entries": (
         VARIED,

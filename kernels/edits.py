@@ -1,0 +1,151 @@
+"""Lists the scores of a row's edited tokens, for `prepare`.
+
+A token may be mentioned many times: in the penalties' window, as part of a ragged last word, and
+by a bias. Its rank in the bit set of edited tokens gives all its mentions one place in the lists.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from atom_fast.kernels.workspace import (
+    INF,
+    WORD,
+    RowScratch,
+    bits_below,
+    count_bits,
+    double_field,
+    has_bit,
+    int_field,
+    load_logits,
+)
+
+
+class Edits(NamedTuple):
+    """Scalars and pointers. Mentions are numbered in the order window, last word, biases."""
+
+    window: tl.tensor
+    entries: tl.tensor
+    window_end: tl.tensor
+    unbiased_end: tl.tensor
+    mentions: tl.tensor
+    repetition: tl.tensor
+    frequency: tl.tensor
+    presence: tl.tensor
+
+
+class Mentions(NamedTuple):
+    tokens: tl.tensor  # int32 [block]
+    logits: tl.tensor  # float32 [block]
+
+
+@triton.jit
+def read_edits(row: RowScratch, header: tl.tensor, history: tl.tensor, entries: tl.tensor) -> Edits:
+    """The three pointers are to one state row."""
+    length = int_field(header, "length")
+    seen = tl.minimum(int_field(header, "penalty_window"), length)
+    unbiased = seen + row.vocab_size % WORD
+    return Edits(
+        history + length - seen,
+        entries,
+        seen,
+        unbiased,
+        unbiased + int_field(header, "bias_end"),
+        double_field(header, "repetition_penalty").to(tl.float32),
+        double_field(header, "frequency_penalty").to(tl.float32),
+        double_field(header, "presence_penalty").to(tl.float32),
+    )
+
+
+@triton.jit
+def load_mentions(row: RowScratch, edits: Edits, numbers: tl.tensor) -> Mentions:
+    """[n] numbers of mentions -> their tokens and logits."""
+    in_window, biases = numbers < edits.window_end, numbers - edits.unbiased_end
+    live = numbers < edits.mentions
+    sources = tl.where(in_window, edits.window + numbers, edits.entries + 2 * biases)
+    in_last_word = row.vocab_size + tl.minimum(biases, -1)
+    tokens = tl.load(sources, mask=in_window | (live & (biases >= 0)), other=in_last_word)
+    return Mentions(tokens, load_logits(row, tokens, live))
+
+
+@triton.jit
+def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.constexpr) -> tl.tensor:
+    """Writes `row.edited`, `row.rank` and `row.scores`, and returns the number of edits, a scalar.
+
+    `first` is the first block of mentions, which is all of them in most rows.
+    """
+    BLOCK: tl.constexpr = TILES.history
+    counts, unpenalized = row.lists.to(tl.pointer_type(tl.int32)), row.scores + 2 * row.edit_room
+    for start in range(0, edits.mentions, BLOCK):
+        numbers = start + tl.arange(0, BLOCK)
+        tokens = _block(row, edits, first, start).tokens
+        live = numbers < edits.mentions
+        tl.atomic_or(row.edited + (tokens >> 5), 1 << (tokens & 31), mask=live, sem="relaxed")
+        tl.store(counts + numbers, 0, mask=live & (numbers < row.vocab_size))
+    tl.debug_barrier()  # All bans, marks and zeros land before they are loaded or added to.
+    edited = _rank_words(row, TILES.bit_words)
+    tl.debug_barrier()  # The ranks are stored before other threads load them.
+
+    for start in range(0, edits.unbiased_end, BLOCK):
+        numbers = start + tl.arange(0, BLOCK)
+        tokens, logits = _block(row, edits, first, start)
+        live = numbers < edits.unbiased_end
+        places, is_open = _places(row, tokens, live)
+        # A masked token is not counted, so no penalty can turn its -inf into NaN.
+        counted = is_open & (numbers < edits.window_end)
+        tl.atomic_add(counts + places, 1, mask=counted, sem="relaxed")
+        tl.store(unpenalized + places, tl.where(is_open, logits, -INF), mask=live)
+    if edits.mentions > edits.unbiased_end:
+        tl.debug_barrier()  # A biased score is stored over the plain logit.
+        for start in range(edits.unbiased_end, edits.mentions, BLOCK):
+            numbers = start + tl.arange(0, BLOCK)
+            tokens, logits = load_mentions(row, edits, numbers)
+            live = numbers < edits.mentions
+            places, is_open = _places(row, tokens, live)
+            bits = tl.load(edits.entries + 2 * (numbers - edits.unbiased_end) + 1, mask=live)
+            biased = logits + bits.to(tl.float32, bitcast=True)
+            tl.store(unpenalized + places, tl.where(is_open, biased, -INF), mask=live)
+    tl.debug_barrier()  # Counts and scores land before other threads load them.
+
+    for start in range(0, edited, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        times = tl.load(counts + places, mask=places < edited, other=0, cache_modifier=".cg")
+        scores = tl.load(unpenalized + places, mask=places < edited, other=0.0)
+        divided = tl.div_rn(scores, edits.repetition)
+        lowered = tl.where(scores > 0, divided, scores * edits.repetition)
+        lowered = lowered - edits.frequency * times.to(tl.float32) - edits.presence
+        tl.store(row.scores + places, tl.where(times > 0, lowered, scores), mask=places < edited)
+    return edited
+
+
+@triton.jit
+def _block(row: RowScratch, edits: Edits, first: Mentions, start: tl.tensor) -> Mentions:
+    """The block of mentions from the scalar `start` on."""
+    tokens, logits = first
+    if start > 0:
+        tokens, logits = load_mentions(row, edits, start + tl.arange(0, tokens.shape[0]))
+    return Mentions(tokens, logits)
+
+
+@triton.jit
+def _places(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[n] edited tokens -> their [n] places in the lists, and whether each is allowed."""
+    words, lanes = tokens >> 5, tokens & 31
+    allowed = tl.load(row.allowed + words, mask=live, other=0, cache_modifier=".cg")
+    edited = tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg")
+    rank = tl.load(row.rank + words, mask=live, other=0)
+    return rank + bits_below(edited, lanes), has_bit(allowed, lanes)
+
+
+@triton.jit
+def _rank_words(row: RowScratch, BLOCK: tl.constexpr) -> tl.tensor:
+    """Writes `row.rank`, [BLOCK] words at a time, and returns the number of edits, a scalar."""
+    edits = 0
+    for start in range(0, row.word_room, BLOCK):
+        words = start + tl.arange(0, BLOCK)
+        live = words < row.word_room
+        counts = count_bits(tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg"))
+        tl.store(row.rank + words, edits + tl.cumsum(counts, 0) - counts, mask=live)
+        edits += tl.sum(counts)
+    return edits
