@@ -15,7 +15,7 @@ ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
 .PHONY: bench report gpu-build gpu-check gpu-sanitize sanitize neon-check
-.PHONY: oldest-triton newest-triton
+.PHONY: kernel-counts oldest-triton newest-triton
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
@@ -132,6 +132,10 @@ build/sanitize/check_%: $(NATIVE)
 build/neon/check_%: $(NATIVE)
 	mkdir -p $(@D)
 	$(ARM_CXX) $(CHECK_FLAGS) -static tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp -o $@
+
+# Needs no GPU.
+kernel-counts: build
+	$(BIN)/python -m benchmarks.kernel_counts
 
 # Triton 3.6's interpreter fails on loops with run-time bounds under NumPy 2.4.
 oldest-triton: build
