@@ -5,6 +5,7 @@ multiple of 16. Here the signature is fixed beforehand, so new sizes never compi
 the tests build for a GPU that they do not have exactly what a GPU would run.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ from triton.compiler import ASTSource
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _PROCESSOR_REGISTERS = 65536
-_THREAD_REGISTERS = 255
 
 
 def _keep_conditions_boolean() -> None:
@@ -34,6 +34,8 @@ def _keep_conditions_boolean() -> None:
 
 if INTERPRETED:
     _keep_conditions_boolean()
+    # The interpreter takes any `tl.condition` for true.
+    tl.condition.__bool__ = lambda self: bool(self.condition)
 
 
 class Argument(NamedTuple):
@@ -66,7 +68,7 @@ class Kernel:
         self._arguments = {n: arguments[n] for n in function.arg_names if n in arguments}
         self._constant_names = function.arg_names[len(self._arguments) :]
         self._constants = {**constants, "OVERLAP": False}
-        self._trailing = [self._constants[name] for name in self._constant_names]
+        self.constants = tuple(self._constants[name] for name in self._constant_names)
         self._warps = warps
         self._compiled: Any = None
 
@@ -91,20 +93,29 @@ class Kernel:
         if "OVERLAP" in constants and target.backend == "cuda" and target.arch >= 90:
             constants["OVERLAP"] = options["launch_pdl"] = True
         if target.backend == "cuda" and self._warps >= 8:
-            # Left to itself, the assembler spills in order to fit a second program on a processor.
-            options["maxnreg"] = min(_PROCESSOR_REGISTERS // (32 * self._warps), _THREAD_REGISTERS)
+            # Two programs on each multiprocessor take 256 rows in one wave.
+            options["maxnreg"] = _PROCESSOR_REGISTERS // (2 * 32 * self._warps)
         source = ASTSource(self._function, signature, constants, hints)
         return triton.compile(source, target=target, options=options)
 
-    def launch(self, programs: int, stream: int, *arguments: object) -> None:
-        """Pointers are whatever `address` returns."""
+    def bind(self, programs: int) -> Callable[..., None]:
+        """A function of the arguments, then `constants`, and the keyword `stream`.
+
+        Pointers are whatever `address` returns.
+        """
         if INTERPRETED:
-            with np.errstate(all="ignore"):
-                self._function[(programs,)](*arguments, *self._trailing)
-            return
+            return functools.partial(self._interpret, programs)
         if self._compiled is None:
             self._compiled = self.compile(triton.runtime.driver.active.get_current_target())
-        self._compiled[programs, 1, 1](*arguments, *self._trailing, stream=stream)
+        run: Callable[..., None] = self._compiled[programs, 1, 1]
+        return run
+
+    def launch(self, programs: int, stream: int, *arguments: object) -> None:
+        self.bind(programs)(*arguments, *self.constants, stream=stream)
+
+    def _interpret(self, programs: int, *arguments: object, stream: int) -> None:
+        with np.errstate(all="ignore"):
+            self._function[(programs,)](*arguments)
 
 
 # Triton's launcher would ask the driver about a tensor's address. It takes a plain number as it is.

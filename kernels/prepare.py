@@ -42,6 +42,7 @@ class _Bans(NamedTuple):
 @triton.jit
 def prepare(
     batch: tl.tuple,
+    inputs: tl.tuple,
     headers: tl.tensor,
     histories: tl.tensor,
     history_stride: tl.tensor,
@@ -49,11 +50,6 @@ def prepare(
     entry_stride: tl.tensor,
     permitted: tl.tensor,
     state_rows: tl.tensor,
-    bitmask: tl.tensor,
-    bitmask_stride: tl.tensor,
-    bitmask_words: tl.tensor,  # -1 for no bitmask
-    slots: tl.tensor,
-    slot_count: tl.tensor,  # 0 for no slots
     history_limit: tl.tensor,
     ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
@@ -63,13 +59,15 @@ def prepare(
 
     Pointers, with s = state_rows + 1: `headers` int64 [s, HEADER_FIELDS], `histories` int32
     [s, history_stride], `entry_table` int32 [s, entry_stride / 2, 2], `permitted` int32 [s, words],
-    `bitmask` int32 [rows, bitmask_words], `slots` int64 [slot_count].
+    `bitmask` int32 [rows, bitmask_words], `slots` int64 [slot_count]. `bitmask_words` is -1 for no
+    bitmask, and `slot_count` 0 for no slots.
 
     Below, `header`, `history` and `entries` point to one row of those tables.
     """
     follow_previous_launch(OVERLAP)
+    bitmask, bitmask_stride, bitmask_words, slots, slot_count = inputs
     index = tl.program_id(0)
-    row = open_row(batch, index, ALIGNED)
+    row = open_row(batch, index, ALIGNED, PLANNED=False)
     state_row, verdict = index.to(tl.int64), DRAW
     if slot_count > 0:
         state_row, verdict = _find_state_row(slots, slot_count, state_rows, TILES.history)
@@ -101,7 +99,7 @@ def prepare(
 
     copied = tl.where(fields == field("state_row"), state_row, copied)
     copied = tl.where(fields == field("verdict"), verdict, copied)
-    copied = tl.where(fields == field("token"), token, copied)
+    copied = tl.where(fields == field("forced"), token, copied)
     tl.store(row.plan + fields, tl.where(fields == field("edits"), edited, copied))
 
 

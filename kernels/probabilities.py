@@ -1,11 +1,20 @@
-"""A fourth launch, for `Sampler.probabilities` only: writes out what the third has found."""
+"""A last launch, for `Sampler.probabilities` only: writes out what the others have found."""
 
 import triton
 import triton.language as tl
 
 from atom_fast.kernels.draw import kept_scores
-from atom_fast.kernels.ranking import weight
-from atom_fast.kernels.workspace import DRAW, WORD, double_field, field, int_field, open_row
+from atom_fast.kernels.ranking import UNIT, key_score, weight
+from atom_fast.kernels.workspace import (
+    DRAW,
+    WIDE,
+    WORD,
+    double_field,
+    int_field,
+    long_field,
+    open_row,
+    word_scores,
+)
 
 
 @triton.jit
@@ -21,11 +30,13 @@ def probabilities(
     row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
     tokens = words[:, None] * WORD + tl.arange(0, WORD)[None, :]
-    if int_field(row.plan, "verdict") == DRAW:
-        scores = kept_scores(row, words, words < row.words, tl.load(row.plan + field("edge")))
-        top = double_field(row.plan, "top").to(tl.float32)
+    outcome = int_field(row.plan, "outcome")
+    if (outcome == DRAW) | (outcome == WIDE):
+        scores = word_scores(row, words, words < row.words)
+        scores = kept_scores(words, scores, long_field(row.plan, "edge"))
+        top = key_score(long_field(row.plan, "top"))
         shares = weight(scores, top, double_field(row.plan, "scale").to(tl.float32))
-        shares /= double_field(row.plan, "total").to(tl.float32)
+        shares /= long_field(row.plan, "total").to(tl.float32) / UNIT
     else:
         shares = (tokens == int_field(row.plan, "token")).to(tl.float32)
     mine = distribution + index.to(tl.int64) * row.vocab_size

@@ -1,16 +1,45 @@
-"""The Triton backend: a step is the launches prepare, scan and finish, whatever the parameters."""
+"""The Triton backend: prepare, scan and finish, and for wide rows split and finish_wide."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
 
-from atom_fast._base.bitmask import WORD, words_for
 from atom_fast._contract.request import Request, Tables
-from atom_fast.kernels.finish import list_size
-from atom_fast.kernels.launch import INTERPRETED, address
-from atom_fast.kernels.variants import ROOM_MULTIPLE, Tiles, Variant, variant
-from atom_fast.kernels.workspace import row_size
+from atom_fast.kernels.launch import INTERPRETED, Kernel, address
+from atom_fast.kernels.sizes import Sizes, Tiles, scratch_sizes
+from atom_fast.kernels.variants import Variant, variant
 
 _NO_LIMIT = 2**31 - 1
+
+
+class _Shape(NamedTuple):
+    """All that the launches depend on, but for the tensors of one request."""
+
+    rows: int
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    misalignment: int
+    record: bool
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., None]
+    arguments: tuple[object, ...]  # those after the request's own
+
+
+class _Step(NamedTuple):
+    kernels: Variant
+    batch: tuple[object, ...]  # after the logits
+    no_bitmask: tuple[object, ...]
+    no_slots: tuple[object, ...]
+    no_tokens: tuple[object, ...]
+    no_logprobs: tuple[object, ...]
+    prepare: _Launch
+    scan: _Launch
+    finish: _Launch
+    wide: tuple[_Launch, _Launch] | None
 
 
 class TritonBackend:
@@ -19,97 +48,102 @@ class TritonBackend:
     def __init__(self, state: Tables, fill_token: int) -> None:
         self._state = state
         self._fill_token = fill_token
-        self._variants: dict[tuple[torch.dtype, bool], Variant] = {}
-        words = words_for(state.vocab_size)
-        self._word_room = _round_up(words, ROOM_MULTIPLE)
-        self._scan_tiles = triton.cdiv(self._word_room, self.tiles.scan_words)
-        self._finishers = 2
+        self._tiles = self.tiles
+        self._index = state.device.index
         if not INTERPRETED:
-            self._finishers *= torch.cuda.get_device_properties(state.device).multi_processor_count
+            self._current_stream = triton.runtime.driver.active.get_current_stream
 
     def run(self, request: Request) -> bool:
-        index = self._state.device.index
         if INTERPRETED:
-            self._launch(request, 0)
-        elif torch.cuda.current_device() == index:
-            self._launch(request, triton.runtime.driver.active.get_current_stream(index))
+            stream = 0
+        elif torch.cuda.current_device() == self._index:
+            stream = self._current_stream(self._index)
         else:
-            with torch.cuda.device(index):
-                self.run(request)
+            with torch.cuda.device(self._index):
+                return self.run(request)
+
+        logits, bitmask, slots = request.logits, request.bitmask, request.slots
+        rows, start = logits.shape[0], logits.data_ptr()
+        shape = (rows, logits.dtype, logits.stride(), start & 15, request.record)
+        scratch = self._state.status.new_empty(self._scratch_size(rows))
+        step = self._plan(_Shape(*shape), scratch, wide=True)
+
+        _, batch, masks, chosen, tokens, logprobs, prepare, scan, finish, wide = step
+        batch = (address(logits) if INTERPRETED else start, *batch)
+        if bitmask is not None:
+            words = min(bitmask.shape[1], _NO_LIMIT)
+            masks = (address(bitmask) if words else masks[0], bitmask.stride()[0], words)
+        if slots is not None:
+            chosen = (address(slots), rows)
+        if request.tokens is not None:
+            tokens = (address(request.tokens), request.tokens.stride()[0])
+        if request.logprobs is not None:
+            logprobs = (address(request.logprobs), request.logprobs.stride()[0])
+        outputs = tokens + logprobs
+
+        prepare.run(batch, masks + chosen, *prepare.arguments, stream=stream)
+        scan.run(batch, *scan.arguments, stream=stream)
+        finish.run(batch, outputs, *finish.arguments, stream=stream)
+        if wide is not None:
+            split, finish = wide
+            split.run(batch, *split.arguments, stream=stream)
+            finish.run(batch, outputs, *finish.arguments, stream=stream)
+        if request.probabilities is not None:
+            tiles = self._scan_tiles()
+            distribution = address(request.probabilities)
+            step.kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
         return True  # Only the device knows.
 
-    def _launch(self, request: Request, stream: int) -> None:
+    def _plan(self, shape: _Shape, scratch: torch.Tensor, *, wide: bool) -> _Step:
+        state, rows, sizes = self._state, shape.rows, self._sizes()
+        row_stride, column_stride = shape.strides
+        aligned = column_stride == 1 and (
+            (shape.misalignment | row_stride * shape.dtype.itemsize) % 16 == 0
+        )
+        kernels = variant(shape.dtype, aligned, self._tiles, self._index)
+        headers, histories = address(state.header), address(state.history)
+        history_stride, scan_tiles = state.history.stride(0), self._scan_tiles()
+        tables = (headers, histories, history_stride)
+        ending = (*tables, address(state.status), self._fill_token, int(shape.record))
+        # Bound even if unused, so that neither new parameters nor a capture compile anything.
+        wide_launches = (
+            _bind(kernels.split, rows * self._tiles.parts, sizes.part_room),
+            _bind(kernels.finish_wide, rows, ending, sizes.part_room),
+        )
+        return _Step(
+            kernels,
+            (*shape.strides, state.vocab_size, address(scratch), *sizes[:3]),
+            # An absent tensor is never read, but its place needs a pointer of the right type.
+            no_bitmask=(histories, 0, -1),
+            no_slots=(headers, 0),
+            no_tokens=(headers, -1),
+            no_logprobs=(histories, -1),
+            prepare=_bind(
+                kernels.prepare,
+                rows,
+                *tables,
+                address(state.entries),
+                state.entries.stride(0),
+                address(state.permitted),
+                state.rows,
+                history_stride - 1 if shape.record else _NO_LIMIT,
+            ),
+            scan=_bind(kernels.scan, rows * scan_tiles, scan_tiles),
+            finish=_bind(kernels.finish, rows, ending, sizes.part_room),
+            wide=wide_launches if wide else None,
+        )
+
+    def _sizes(self) -> Sizes:
         state = self._state
-        logits, bitmask, slots = request.logits, request.bitmask, request.slots
-        out, logprobs, distribution = request.tokens, request.logprobs, request.probabilities
-        rows, vocab_size = logits.shape
-        history_stride, entry_stride = state.history.stride(0), state.entries.stride(0)
-        mentions = history_stride + entry_stride // 2 + WORD
-        edit_room = _round_up(min(mentions, vocab_size), ROOM_MULTIPLE)
-        finishers = min(rows, self._finishers)
-        lists_offset = rows * row_size(self._word_room, edit_room)
-        # Nothing in it outlives the step, so it comes from torch's allocator, like an activation.
-        workspace = state.status.new_empty(lists_offset + finishers * list_size(self._word_room))
+        mentions = state.history.shape[1] + state.entries.shape[1]
+        return scratch_sizes(state.vocab_size, mentions, self._tiles)
 
-        kernels = self._variant(logits)
-        batch = (
-            address(logits),
-            *logits.stride(),
-            vocab_size,
-            address(workspace),
-            self._word_room,
-            edit_room,
-        )
-        tables = (address(state.header), address(state.history), history_stride)
-        # An absent tensor is never read, but its place needs a pointer of the right type.
-        no_int32, no_int64 = tables[1], tables[0]
-        kernels.prepare.launch(
-            rows,
-            stream,
-            batch,
-            *tables,
-            address(state.entries),
-            entry_stride,
-            address(state.permitted),
-            state.rows,
-            *((no_int32, 0, -1) if bitmask is None else _bitmask_arguments(bitmask, no_int32)),
-            *((no_int64, 0) if slots is None else (address(slots), rows)),
-            history_stride - 1 if request.record else _NO_LIMIT,
-        )
-        kernels.scan.launch(rows * self._scan_tiles, stream, batch, self._scan_tiles)
-        kernels.finish.launch(
-            finishers,
-            stream,
-            batch,
-            rows,
-            lists_offset,
-            *tables,
-            address(state.status),
-            self._fill_token,
-            *((no_int64, -1) if out is None else (address(out), out.stride(0))),
-            *((no_int32, -1) if logprobs is None else (address(logprobs), logprobs.stride(0))),
-            int(request.record),
-        )
-        if distribution is not None:
-            kernels.probabilities.launch(
-                rows * self._scan_tiles, stream, batch, self._scan_tiles, address(distribution)
-            )
+    def _scratch_size(self, rows: int) -> int:
+        return rows * self._sizes().row
 
-    def _variant(self, logits: torch.Tensor) -> Variant:
-        row_stride, column_stride = logits.stride()
-        dtype = logits.dtype
-        aligned = column_stride == 1 and (logits.data_ptr() | row_stride * dtype.itemsize) % 16 == 0
-        found = self._variants.get((dtype, aligned))
-        if found is None:
-            found = variant(dtype, aligned, self.tiles, self._state.device.index)
-            self._variants[dtype, aligned] = found
-        return found
+    def _scan_tiles(self) -> int:
+        return -(-self._sizes().word_room // self._tiles.scan_words)
 
 
-def _bitmask_arguments(bitmask: torch.Tensor, stand_in: object) -> tuple[object, int, int]:
-    words = min(bitmask.shape[1], _NO_LIMIT)
-    return address(bitmask) if words else stand_in, bitmask.stride(0), words
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+def _bind(kernel: Kernel, programs: int, *arguments: object) -> _Launch:
+    return _Launch(kernel.bind(programs), (*arguments, *kernel.constants))

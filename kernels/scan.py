@@ -1,8 +1,8 @@
 """Launch 2, many programs per row: the one full pass over the logits.
 
-It leaves each word's best score, with +inf standing for NaN too. Where no top-k bounds the row, it
-also leaves the word's mass. That is relative to the word's own best, because the row's is not
-known yet.
+It leaves each word's best score, with +inf standing for NaN too. Unless a short top-k bounds the
+row, it also leaves the word's mass. That is relative to the word's own best, because the row's is
+not known yet.
 """
 
 import triton
@@ -38,19 +38,19 @@ def scan(
     row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
     live = words < row.word_room
-    edits, top_k = int_field(row.plan, "edits"), int_field(row.plan, "top_k")
+    top_k = int_field(row.plan, "top_k")
     scale = double_field(row.plan, "scale").to(tl.float32)
     if int_field(row.plan, "verdict") == DRAW:
         allowed = tl.load(row.allowed + words, mask=live, other=0)
-        edited = tl.load(row.edited + words, mask=live & (edits > 0), other=0)
-        rank = tl.load(row.rank + words, mask=live & (edits > 0), other=0)
+        edited = tl.load(row.edited + words, mask=live & row.has_edits, other=0)
+        rank = tl.load(row.rank + words, mask=live & row.has_edits, other=0)
         plain = masked_logits(row, words, live, allowed & ~edited)
         best = tl.max(_nan_as_infinity(plain), 1)
 
         # Edits are few, so they are taken word by word and not looked for token by token.
         counts = count_bits(edited)
         most = 0
-        if edits > 0:
+        if row.has_edits:
             most = tl.max(counts)
         for start in range(0, most, _EDITS_AT_ONCE):
             for turn in tl.static_range(_EDITS_AT_ONCE):
@@ -58,13 +58,15 @@ def scan(
                 best = tl.maximum(best, _nan_as_infinity(scores))
         tl.store(row.best + words, best, mask=live)
 
-        if top_k == 0:
+        if (top_k == 0) | (top_k > TILES.short_top_k):
             origin = tl.where(best > -INF, best, 0.0)
             mass = word_sums(weight(plain, origin[:, None], scale))
             for start in range(0, most, _EDITS_AT_ONCE):
                 for turn in tl.static_range(_EDITS_AT_ONCE):
                     mass += weight(_nth_edits(row, rank, counts, start + turn), origin, scale)
             tl.store(row.mass + words, mass, mask=live)
+    else:
+        tl.store(row.best + words, -INF, mask=live)  # `finish` loads these before it knows.
 
 
 @triton.jit

@@ -1,9 +1,7 @@
-"""Finds where a running count or mass, taken best first, reaches a target.
+"""Finds where a running count or mass, taken best first, reaches a target in the parts' lists.
 
-A round measures a few pivots against the list and keeps what lies between the two that enclose
-the target. Only a short list is ever put in order. Keys are distinct, so ties cost nothing.
-
-Shortened lists go to `spare`, which may be the list itself.
+A round measures one pivot from each two parts against all lists, and keeps what lies between the
+two that enclose the target. Only a short list is ever ranked. Keys are distinct, so ties are free.
 """
 
 from typing import NamedTuple
@@ -11,162 +9,102 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from atom_fast.kernels.lists import append, by_words
-from atom_fast.kernels.ranking import HIGHEST, LOWEST, fixed, key_score, weight
-
-_NO_KEY = tl.constexpr(LOWEST.value - 1)  # A score of -inf.
+from atom_fast.kernels.ranking import HIGHEST, LOWEST, NO_KEY, Softmax, key_mass
+from atom_fast.kernels.shortlist import put, rank
 
 
-class Softmax(NamedTuple):
-    top: tl.tensor
-    scale: tl.tensor
+class Lists(NamedTuple):
+    """One list of keys for each part, and the scalar count and mass of the keys above them all."""
+
+    starts: tl.tensor  # [parts] pointers to int64
+    sizes: tl.tensor  # int32 [parts]
+    count: tl.tensor
+    mass: tl.tensor
 
 
 @triton.jit
 def select(
-    keys: tl.tensor,
-    count: tl.tensor,
+    lists: Lists,
     spare: tl.tensor,
-    floor: tl.tensor,
+    shortlist: tl.tensor,
+    by_mass: tl.tensor,
     target: tl.tensor,
     softmax: Softmax,
-    BY_MASS: tl.constexpr,
     TILES: tl.constexpr,
-) -> tl.tensor:
-    """The highest key that, with those above it, measures `target`; `floor` if that is higher.
-
-    `keys` and `spare` point to int64 [count]. The other arguments and the result are scalars.
-    """
-    while count > TILES.short_list:
-        spread = (2 * tl.arange(0, TILES.pivots) + 1) * count // (2 * TILES.pivots)
-        pivots = tl.load(keys + spread)
-        reach = _reach(keys, count, pivots, softmax, BY_MASS, TILES)
-        enough = reach >= target
-        floor = tl.maximum(floor, tl.max(tl.where(enough, pivots, LOWEST)))
-        ceiling = tl.min(tl.where(enough, HIGHEST, pivots))
-        target -= tl.max(tl.where(enough, 0, reach))
-        count = _keep_between(keys, count, spare, floor, ceiling, TILES.keys)
-        keys = spare
-    if BY_MASS:
-        short = _best_first(keys, count, TILES)
-        reach = tl.cumsum(_key_mass(short, softmax), 0)
-    else:
-        short, above = _keys_above(keys, count, TILES)
-        reach = above + 1
-    return tl.maximum(floor, tl.max(tl.where(reach >= target, short, LOWEST)))
-
-
-@triton.jit
-def select_top_k_and_nucleus(
-    keys: tl.tensor,
-    count: tl.tensor,
-    top_k: tl.tensor,
-    nucleus: tl.tensor,
-    softmax: Softmax,
-    TILES: tl.constexpr,
-) -> tl.tensor:
-    """Both filters for the price of one, on `count` <= short_list keys. Returns a scalar key."""
-    short = _best_first(keys, count, TILES)
-    masses = tl.where(tl.arange(0, TILES.short_list) < top_k, _key_mass(short, softmax), 0)
-    target = share(tl.sum(masses), nucleus)
-    return tl.max(tl.where(tl.cumsum(masses, 0) >= target, short, LOWEST))
-
-
-@triton.jit
-def share(mass: tl.tensor, nucleus: tl.tensor) -> tl.tensor:
-    """The fixed-point mass that the nucleus must reach. All three are scalars."""
-    return tl.maximum(tl.ceil(mass.to(tl.float64) * nucleus).to(tl.int64), 1)
-
-
-@triton.jit
-def mass_from(
-    keys: tl.tensor, count: tl.tensor, floor: tl.tensor, softmax: Softmax, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """The fixed-point mass, a scalar, of the keys from `floor` up, read [BLOCK] at a time."""
-    masses = tl.zeros((BLOCK,), tl.int64)
-    for start in range(0, count, BLOCK):
-        found = _load_keys(keys, count, start + tl.arange(0, BLOCK))
-        masses += tl.where(found >= floor, _key_mass(found, softmax), 0)
-    return tl.sum(masses)
-
-
-@triton.jit
-def _load_keys(keys: tl.tensor, count: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Places of any shape -> their keys, with the lowest of all past the list's end."""
-    return tl.load(keys + places, mask=places < count, other=_NO_KEY)
-
-
-@triton.jit
-def _key_mass(keys: tl.tensor, softmax: Softmax) -> tl.tensor:
-    """Keys of any shape -> their fixed-point masses."""
-    return fixed(weight(key_score(keys), softmax.top, softmax.scale))
-
-
-@triton.jit
-def _keys_above(
-    keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A short list, and for each of its keys how many are higher, both [short_list]."""
-    short = _load_keys(keys, count, tl.arange(0, TILES.short_list))
-    above = tl.zeros_like(short).to(tl.int32)
-    for start in range(0, count, TILES.rivals):
-        rivals = _load_keys(keys, count, start + tl.arange(0, TILES.rivals))
-        above += tl.sum((rivals[:, None] > short[None, :]).to(tl.int32), 0)
-    tl.debug_barrier()  # All loads of the list come before a caller stores over it.
-    return short, above
+    """The highest key that, with those above it, measures `target`, and their mass: two scalars.
+
+    The key is LOWEST if all together measure less. Shortened lists go to the [parts] pointers
+    `spare`, which may be the lists themselves.
+    """
+    PARTS: tl.constexpr = TILES.parts
+    floor = tl.full((), NO_KEY, tl.int64)
+    while tl.condition(tl.sum(lists.sizes) > TILES.short_list, disable_licm=True):
+        spread = (2 * tl.arange(0, PARTS) + 1) * lists.sizes // (2 * PARTS)
+        offers = tl.load(lists.starts + spread, mask=lists.sizes > 0, other=NO_KEY)
+        first, second = tl.split(tl.reshape(offers, (PARTS // 2, 2)))
+        pivots = tl.where(first == NO_KEY, second, first)
+        enough = _reach(lists, pivots, by_mass, softmax, TILES.columns) >= target
+        floor = tl.maximum(floor, tl.max(tl.where(enough, pivots, NO_KEY)))
+        ceiling = tl.min(tl.where(enough, HIGHEST, pivots))
+        lists = _keep_between(lists, spare, floor, ceiling, softmax, 2 * TILES.columns)
+
+    firsts = tl.cumsum(lists.sizes, 0) - lists.sizes
+    for start in range(0, tl.max(lists.sizes), TILES.columns):
+        columns = start + tl.arange(0, TILES.columns)
+        found = _load_keys(lists, columns)
+        put(shortlist, firsts[:, None] + columns[None, :], found, found >= LOWEST, softmax)
+    tl.debug_barrier()  # The keys are stored before other threads load them.
+    keys, counts, masses = rank(shortlist, tl.sum(lists.sizes), 1, TILES)
+    reached = tl.where(by_mass, lists.mass + masses, lists.count + counts) >= target
+    edge = tl.maximum(floor, tl.max(tl.where(reached, keys, NO_KEY)))
+    mass = lists.mass + tl.max(tl.where(keys >= edge, masses, 0))
+    return tl.maximum(edge, LOWEST), mass + tl.where(edge == floor, key_mass(floor, softmax), 0)
 
 
 @triton.jit
-def _best_first(keys: tl.tensor, count: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """Sorts a short list in place, and returns it as [short_list]."""
-    places = tl.arange(0, TILES.short_list)
-    short, above = _keys_above(keys, count, TILES)
-    tl.store(keys + above, short, mask=places < count)
-    tl.debug_barrier()  # Each key is stored at its rank before other threads load it.
-    return _load_keys(keys, count, places)
+def _load_keys(lists: Lists, columns: tl.tensor) -> tl.tensor:
+    """[n] places -> the [parts, n] keys there, with the lowest of all past a list's end."""
+    live = columns[None, :] < lists.sizes[:, None]
+    return tl.load(lists.starts[:, None] + columns[None, :], mask=live, other=NO_KEY)
 
 
 @triton.jit
 def _reach(
-    keys: tl.tensor,
-    count: tl.tensor,
-    pivots: tl.tensor,
-    softmax: Softmax,
-    BY_MASS: tl.constexpr,
-    TILES: tl.constexpr,
+    lists: Lists, pivots: tl.tensor, by_mass: tl.tensor, softmax: Softmax, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """For each of [n] pivots, the count or mass of the keys from it up: [n]."""
-    # A thread owns a column, so that nothing crosses threads before the last sum.
-    COLUMNS: tl.constexpr = TILES.short_list
-    block = tl.arange(0, TILES.keys // COLUMNS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    reach = tl.zeros((pivots.shape[0], COLUMNS), tl.int64 if BY_MASS else tl.int32)
-    for start in range(0, count, TILES.keys):
-        found = _load_keys(keys, count, start + block)
-        within = found[None, :, :] >= pivots[:, None, None]
-        if BY_MASS:
-            reach += tl.sum(tl.where(within, _key_mass(found, softmax)[None, :, :], 0), 1)
-        else:
-            reach += tl.sum(within.to(tl.int32), 1)
-    return tl.sum(reach, 1)
+    """For each of [n] pivots, the count or mass of all keys from it up: int64 [n]."""
+    # A thread owns a column of one part, so that nothing crosses threads before the last sum.
+    reach = tl.full((pivots.shape[0], lists.sizes.shape[0], COLUMNS), 0, tl.int64)
+    keys = _load_keys(lists, tl.arange(0, COLUMNS))
+    for start in range(0, tl.max(lists.sizes), COLUMNS):
+        upcoming = _load_keys(lists, start + COLUMNS + tl.arange(0, COLUMNS))
+        measures = tl.where(by_mass, key_mass(keys, softmax), (keys >= LOWEST).to(tl.int64))
+        reach += tl.where(keys[None, :, :] >= pivots[:, None, None], measures[None, :, :], 0)
+        keys = upcoming
+    return tl.sum(tl.sum(reach, 2), 1) + tl.where(by_mass, lists.mass, lists.count)
 
 
 @triton.jit
 def _keep_between(
-    keys: tl.tensor,
-    count: tl.tensor,
+    lists: Lists,
     kept: tl.tensor,
     floor: tl.tensor,
     ceiling: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Writes to `kept` the keys strictly between two scalars, and counts them.
-
-    Keys are read as [BLOCK / 32, 32].
-    """
-    total = 0
-    for start in range(0, count, BLOCK):
-        found = _load_keys(keys, count, start + by_words(BLOCK))
+    softmax: Softmax,
+    COLUMNS: tl.constexpr,
+) -> Lists:
+    """Writes to `kept` the keys strictly between two scalars. Keys are read as [parts, COLUMNS]."""
+    sizes = tl.zeros_like(lists.sizes)
+    counts, masses = tl.zeros_like(sizes), tl.zeros_like(sizes).to(tl.int64)
+    for start in range(0, tl.max(lists.sizes), COLUMNS):
+        keys = _load_keys(lists, start + tl.arange(0, COLUMNS))
         tl.debug_barrier()  # In place, a block is read whole before it is written over.
-        total = append(kept, total, found, (found > floor) & (found < ceiling))
-    tl.debug_barrier()  # The shorter list is stored before the next round loads it.
-    return total
+        above, inside = (keys >= ceiling) & (keys >= LOWEST), (keys > floor) & (keys < ceiling)
+        places = sizes[:, None] + tl.cumsum(inside.to(tl.int32), 1) - 1
+        tl.store(kept[:, None] + places, keys, mask=inside)
+        sizes += tl.sum(inside.to(tl.int32), 1)
+        counts += tl.sum(above.to(tl.int32), 1)
+        masses += tl.sum(tl.where(above, key_mass(keys, softmax), 0), 1)
+    tl.debug_barrier()  # The shorter lists are stored before other threads load them.
+    return Lists(kept, sizes, lists.count + tl.sum(counts), lists.mass + tl.sum(masses))

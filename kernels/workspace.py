@@ -1,12 +1,14 @@
 """The scratch memory through which the launches of one step talk, and how scores are read.
 
-Each row of logits has, in int32 units:
+Each row of logits has:
 
-    plan                      the row's header, then the fields below, all 8 bytes wide
+    plan                      the row's header and what `prepare` adds, then the later launches'
+                              findings, all 8 bytes wide
     allowed, edited, rank     for each word: two bit sets, and the edits before the word
     best, mass                for each word: its best score, and its weight relative to that
+    listed                    words that a program is going to read again
     scores                    for each edited token, in order of id
-    lists                     what a launch keeps for itself
+    lists                     counts and scores in `prepare`, then keys: see `sizes.scratch_sizes`
 
 An edited token has a bias or a penalty, or lies in a last word that the vocabulary does not fill.
 Its score is in the short list, as -inf if it is masked, so the logits are only ever read in whole
@@ -27,15 +29,23 @@ INF = tl.constexpr(float("inf"))
 HEADER_FIELDS = tl.constexpr(len(FIELD))
 PLAN_FIELDS = tl.constexpr(32)
 
-_PLAN_ONLY = ("state_row", "verdict", "token", "edits", "edge", "top", "total")
-_FIELD = {name: index for index, name in enumerate((*FIELD, *_PLAN_ONLY))}
-if len(_FIELD) > PLAN_FIELDS.value:
-    raise ImportError(f"a plan has {len(_FIELD)} fields: raise PLAN_FIELDS to a power of two")
+_PLAN = (*FIELD, "state_row", "verdict", "forced", "edits")
+if len(_PLAN) > PLAN_FIELDS.value:
+    raise ImportError(f"a plan has {len(_PLAN)} fields: raise PLAN_FIELDS to a power of two")
+# No launch stores to a field that it loads, which would take a barrier.
+_FINDINGS = ("outcome", "token", "top", "edge", "total", "floor", "ceiling", "target", "whole")
+_FIELD = {
+    **{name: index for index, name in enumerate(_PLAN)},
+    **{name: index for index, name in enumerate(_FINDINGS, PLAN_FIELDS.value)},
+}
+HEAD_SIZE = tl.constexpr(4 * PLAN_FIELDS.value)  # in int32 units
+BY_WORD = tl.constexpr(6)
 
-# A verdict is one of these, or the code of a failure.
+# A verdict or an outcome is one of these, or the code of a failure.
 DRAW = tl.constexpr(0)
 SKIP = tl.constexpr(-1)
 FORCED = tl.constexpr(-2)
+WIDE = tl.constexpr(-3)  # Left to `split` and `finish_wide`.
 
 
 class RowScratch(NamedTuple):
@@ -46,15 +56,17 @@ class RowScratch(NamedTuple):
     vocab_size: tl.tensor
     words: tl.tensor
     word_room: tl.tensor  # words, padded so that the summaries load as whole vectors
-    plan: tl.tensor  # int64 [PLAN_FIELDS]
-    allowed: tl.tensor  # This and the next four are [word_room].
+    plan: tl.tensor  # int64
+    has_edits: tl.tensor
+    allowed: tl.tensor  # This and the next five are [word_room].
     edited: tl.tensor
     rank: tl.tensor
     best: tl.tensor
     mass: tl.tensor
+    listed: tl.tensor
     edit_room: tl.tensor
     scores: tl.tensor  # [edit_room]
-    lists: tl.tensor
+    lists: tl.tensor  # int64
 
 
 @triton.constexpr_function
@@ -67,34 +79,41 @@ def failure(name: str) -> int:
     return int(Status[name])
 
 
-def row_size(word_room: int, edit_room: int) -> int:
-    return 2 * int(PLAN_FIELDS.value) + 5 * word_room + 3 * edit_room
-
-
 @triton.jit
-def open_row(batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr) -> RowScratch:
+def open_row(
+    batch: tl.tuple, index: tl.tensor, ALIGNED: tl.constexpr, PLANNED: tl.constexpr = True
+) -> RowScratch:
     """The scalars and pointers of one row. `batch` is the first argument of every kernel."""
-    logits, row_stride, column_stride, vocab_size, workspace, word_room, edit_room = batch
+    logits, row_stride, column_stride, vocab_size, workspace, row_size, word_room, edit_room = batch
     wide_index = index.to(tl.int64)
-    start = workspace + wide_index * (5 * word_room + 3 * edit_room + 2 * PLAN_FIELDS)
-    by_word = start + 2 * PLAN_FIELDS
-    by_edit = by_word + 5 * word_room
+    start = workspace + wide_index * row_size
+    plan = start.to(tl.pointer_type(tl.int64))
+    by_word = start + HEAD_SIZE
+    by_edit = by_word + BY_WORD * word_room
     return RowScratch(
         logits + wide_index * row_stride,
         1 if ALIGNED else column_stride.to(tl.int64),
         vocab_size,
         (vocab_size + WORD - 1) // WORD,
         word_room,
-        start.to(tl.pointer_type(tl.int64)),
+        plan,
+        int_field(plan, "edits") > 0 if PLANNED else False,
         by_word,
         by_word + word_room,
         by_word + 2 * word_room,
         (by_word + 3 * word_room).to(tl.pointer_type(tl.float32)),
         (by_word + 4 * word_room).to(tl.pointer_type(tl.float32)),
+        by_word + 5 * word_room,
         edit_room,
         by_edit.to(tl.pointer_type(tl.float32)),
         (by_edit + edit_room).to(tl.pointer_type(tl.int64)),
     )
+
+
+@triton.jit
+def long_field(plan: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """One field of a plan or a header, as an int64 scalar."""
+    return tl.load(plan + field(NAME))
 
 
 @triton.jit
@@ -158,13 +177,67 @@ def masked_logits(row: RowScratch, words: tl.tensor, live: tl.tensor, bits: tl.t
 @triton.jit
 def word_scores(row: RowScratch, words: tl.tensor, live: tl.tensor) -> tl.tensor:
     """[n] words -> their float32 [n, 32] scores, with -inf for masked tokens and idle words."""
-    edits = int_field(row.plan, "edits")
     allowed = tl.load(row.allowed + words, mask=live, other=0)
-    edited = tl.load(row.edited + words, mask=live, other=0)[:, None]
-    rank = tl.load(row.rank + words, mask=live & (edits > 0), other=0)[:, None]
+    edited = tl.load(row.edited + words, mask=live & row.has_edits, other=0)[:, None]
+    rank = tl.load(row.rank + words, mask=live & row.has_edits, other=0)[:, None]
     scores = masked_logits(row, words, live, allowed)
-    if edits > 0:
+    if row.has_edits:
         lanes = tl.arange(0, WORD)[None, :]
         places = rank + bits_below(edited, lanes)
         scores = tl.load(row.scores + places, mask=has_bit(edited, lanes), other=scores)
     return scores
+
+
+@triton.jit
+def token_scores(row: RowScratch, tokens: tl.tensor) -> tl.tensor:
+    """[n] tokens -> their float32 [n] scores, with -inf for masked ones and past the vocabulary."""
+    live, words, lanes = tokens < row.vocab_size, tokens >> 5, tokens & 31
+    logits = load_logits(row, tokens, live)
+    scores = tl.where(
+        has_bit(tl.load(row.allowed + words, mask=live, other=0), lanes), logits, -INF
+    )
+    if row.has_edits:
+        edited = tl.load(row.edited + words, mask=live, other=0)
+        places = tl.load(row.rank + words, mask=live, other=0) + bits_below(edited, lanes)
+        scores = tl.load(row.scores + places, mask=has_bit(edited, lanes), other=scores)
+    return scores
+
+
+@triton.jit
+def best_scores(row: RowScratch, words: tl.tensor) -> tl.tensor:
+    """Words of any shape -> their best scores, in that shape."""
+    return tl.load(row.best + words, mask=words < row.word_room, other=-INF)
+
+
+@triton.jit
+def listed_words(
+    row: RowScratch, count: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """[BLOCK] of the `count` listed words, from `start` on, and their [BLOCK, 32] scores."""
+    places = start + tl.arange(0, BLOCK)
+    words = tl.load(row.listed + places, mask=places < count, other=0)
+    return words, word_scores(row, words, places < count)
+
+
+@triton.jit
+def dealt_words(row: RowScratch, start: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """The words from `start` on as [cards, hands], a hand for each thread.
+
+    Dealing parts neighbours, which matters because real vocabularies put likely tokens together.
+    """
+    HANDS: tl.constexpr = TILES.short_list
+    # This adds 0. Knowing the alignment, the compiler would spread each hand over several threads.
+    start += row.words >> 31
+    return (
+        start + tl.arange(0, TILES.words // HANDS)[:, None] * HANDS + tl.arange(0, HANDS)[None, :]
+    )
+
+
+@triton.jit
+def list_words(row: RowScratch, count: tl.tensor, words: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """Adds the chosen of [cards, hands] words to `row.listed`, and returns its new length."""
+    ones = chosen.to(tl.int32)
+    sizes = tl.sum(ones, 0)
+    starts = count + tl.cumsum(sizes, 0) - sizes
+    tl.store(row.listed + starts[None, :] + tl.cumsum(ones, 0) - 1, words, mask=chosen)
+    return count + tl.sum(sizes)

@@ -22,12 +22,12 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's 
 
 @functools.cache
 def busy_batch():
-    """The records of `probabilities` and a step. Each finishing program takes several rows."""
+    """The records of `probabilities` and a step."""
     edits = {"frequency_penalty": 0.5, "ban_window": 3, "logit_bias": {70: 1}}
     params = [
         Params(seed=1, top_k=50, top_p=0.8, **edits),
-        Params(seed=2, top_k=1100),
-        Params(seed=3, top_k=4, top_p=0.6),
+        Params(seed=2, top_k=1500, top_p=0.1, temperature=50),
+        Params(seed=3, top_k=20, top_p=0.6, mask_ranges=[(200, SIZE - 1)]),
         Params(forced={0: 7}),
         Params(mask_ranges=[(0, SIZE - 1)]),
     ]
@@ -51,6 +51,14 @@ def test_a_batch_has_no_hazard_and_removing_any_barrier_makes_one():
     barriers = set().union(*(record.barriers() for record in records))
     assert len(barriers) == sum(text.count("tl.debug_barrier()") for text in sources)
     assert {site for site in barriers if not any(each.hazards(site) for each in records)} == set()
+
+
+def test_bad_slots_have_no_hazard(monkeypatch):
+    rows = Sampler(Params(), 4, rows=2, backend="triton", strict=False)
+    monkeypatch.setattr(rows, "_slots_on_host", False)
+    with recorded() as record:
+        rows.step(torch.zeros(4, 4), slots=torch.tensor([0, 0, 7, 7]))
+    assert record.hazards() == set()
 
 
 def test_token_nats_has_no_hazard(monkeypatch):

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from atom_fast import SamplingError
+from atom_fast import Sampler, SamplingError
 from atom_fast import SamplingParams as Params
 from atom_fast.kernels.launch import Kernel
-from tests.sampling.helpers import saved
+from atom_fast.kernels.sizes import Tiles, scratch_sizes
+from atom_fast.sampling._row_state import _SPARE_ENTRIES, _SPARE_HISTORY
+from tests.sampling.helpers import saved, scrambled
 
 
 @pytest.fixture
@@ -12,19 +14,40 @@ def launches(monkeypatch):
     """Each launch as (kernel, programs). Nothing runs."""
     seen = []
     monkeypatch.setattr(
-        Kernel, "launch", lambda kernel, programs, *_: seen.append((kernel, programs))
+        Kernel, "bind", lambda kernel, programs: lambda *_, **__: seen.append((kernel, programs))
     )
     return seen
 
 
-def test_a_step_is_the_same_three_kernels_for_any_batch_and_parameters(triton_backend, launches):
-    everything = Params(top_k=50, top_p=0.9, frequency_penalty=1, logit_bias={1: 2}, ban_window=9)
-    for rows, params in [(1, Params()), (16, everything), (17, Params(temperature=0))]:
+def test_a_step_is_the_same_five_kernels_for_any_batch_and_parameters(triton_backend, launches):
+    everything = Params(top_k=192, top_p=0.9, frequency_penalty=1, logit_bias={1: 2}, ban_window=9)
+    for rows, params in [(1, Params()), (16, everything), (17, Params(temperature=0, top_p=0.5))]:
         logits = torch.zeros(rows, 131_072, dtype=torch.bfloat16, device=triton_backend.device)
         triton_backend.sampler(params, 131_072, rows=rows).step(logits)
     kernels = [kernel for kernel, _ in launches]
-    assert kernels == kernels[:3] * 3
+    assert kernels == kernels[:5] * 3
     assert max(programs for _, programs in launches[:3]) >= 32
+
+
+def test_kept_arguments_follow_the_batch_and_the_tables(triton_backend):
+    """Each step differs from the one before in something that the launches were made for."""
+    params = Params(seed=3, top_k=9, frequency_penalty=0.5)
+    samplers = [triton_backend.sampler(params, 70, rows=5), Sampler(params, 70, rows=5)]
+    tokens = []
+    for sampler, device in zip(samplers, (triton_backend.device, "cpu"), strict=True):
+        logits, slots = scrambled(5, 144).to(device), torch.arange(5, device=device)
+        drawn = [sampler.step(logits[:1, :70], slots=slots[:1]), sampler.step(logits[:, :70])]
+        drawn += [sampler.step(view) for view in (logits[:, 1:71], logits[:, :140:2])]
+        drawn.append(sampler.step(logits.half()[:, :70]))
+        sampler.reset(2, history=list(range(50)) * 100)
+        drawn.append(sampler.step(logits[:, :70]))
+        tokens.append(torch.cat(drawn).tolist())
+    assert tokens[0] == tokens[1]
+
+
+def test_scratch_for_256_rows_with_the_default_room_is_under_64_mb():
+    mentions = 2 * _SPARE_HISTORY["cuda"] + _SPARE_ENTRIES["cuda"] + 2
+    assert 256 * 4 * scratch_sizes(131_072, mentions, Tiles()).row < 64e6
 
 
 def test_the_kernels_check_slots_themselves(triton_backend, monkeypatch):

@@ -2,15 +2,15 @@
 
 import contextlib
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from triton.runtime.interpreter import InterpretedFunction
 
 from atom_fast import SamplingParams as Params
 from atom_fast.kernels.sampler import TritonBackend
-from atom_fast.kernels.variants import Tiles
+from atom_fast.kernels.sizes import Tiles
 from tests.kernels.hazards import recorded
 from tests.sampling.helpers import scrambled
 from tests.sampling.oracle import Case, sampler_for
@@ -20,18 +20,20 @@ SMALL = Tiles(
     bit_words=16,
     scan_words=16,
     words=32,
-    hands=8,
-    visit=16,
-    keys=256,
-    pivots=4,
+    runners=16,
+    visit=8,
     short_list=32,
-    rivals=16,
+    parts=4,
+    part_words=8,
+    part_keys=512,
+    columns=32,
+    deviations=1.5,
 )
+NO_MARGIN, CRAMPED = replace(SMALL, deviations=0.0), replace(SMALL, part_keys=16)
 SIZE = 2011
 VARIED = scrambled(1, SIZE)[0].numpy()
 HISTORY = [*np.argsort(-VARIED)[:40].tolist() * 2, *range(64, 96), SIZE - 1, 64, 65]
-# Every word's best stands alone, so the mass just under it is far more than the floor expects.
-MISLEADING = np.where(np.arange(SIZE) % 32 == 0, 0, -1).astype(np.float32)
+EQUAL = np.zeros(SIZE, np.float32)
 TIED = np.where(np.isin(np.arange(SIZE), [1500, 70, 900]), 9, VARIED).astype(np.float32)
 
 
@@ -48,90 +50,106 @@ class Trace(defaultdict):
     def result(self, name):
         return [_number(result) for _, result in self[name]]
 
-    def shortens_in_place(self):
-        """For each round that shortens a list of keys, whether it writes over that list."""
-        sources, targets = (self.argument("_keep_between", index) for index in (0, 2))
-        return [source == target for source, target in zip(sources, targets, strict=True)]
+    def extra_passes(self):
+        """How often `finish_wide` measured the row by itself."""
+        return self.times("measure_part") // SMALL.parts - 1
+
+    def rivals(self):
+        """The words that were weighed after the first tile or the favourite."""
+        return self.argument("race_listed_words", 1)[0]
 
 
 def _number(value):
     return value.handle.data.item() if hasattr(value, "handle") else value
 
 
-# name -> (logits, parameters, whether a trace with the small tiles shows that path)
+# name -> (logits, parameters, whether a trace shows that path, [tiles other than SMALL])
 PATHS = {
     "no filter": (VARIED, {}, lambda t: t.times("race_all_words") and not t.times("list_words")),
     "greedy, tied across tiles": (
         TIED,
         {"temperature": 0},
-        lambda t: t.result("best_token") == [70] and not t.times("find_edge"),
+        lambda t: t.result("_best_token") == [70],
     ),
+    "short top-k, one tile": (
+        VARIED,
+        {"top_k": 3},
+        lambda t: t.times("rank") == t.times("race_tile") == 1,
+    ),
+    "short top-k, several tiles": (
+        VARIED,
+        {"top_k": 20, "top_p": 0.9, "min_p": 0.01},
+        lambda t: t.times("race_top_k") and t.rivals() > SMALL.visit,
+    ),
+    "short top-k, above the allowed": (
+        VARIED,
+        {"top_k": 20, "mask_ranges": [(9, SIZE - 1)]},
+        lambda t: t.result("append") == [9],
+    ),
+    "short top-k, all tied": (
+        EQUAL,
+        {"top_k": 5, "top_p": 0.5},
+        lambda t: t.times("_shorten") and t.result("list_words")[-1] <= SMALL.visit,
+    ),
+    "short top-k, sorted row": (np.sort(VARIED), {"top_k": 12}, lambda t: t.times("_shorten") > 2),
     "min-p alone": (
         VARIED,
         {"min_p": 0.3},
-        lambda t: t.times("race_listed_words") and not t.times("_collect"),
+        lambda t: t.times("race_limited_words") and not t.times("bracket") + t.times("select"),
     ),
-    "top-k, short list": (
+    "long top-k": (VARIED, {"top_k": 700}, lambda t: t.times("_reach") and not t.extra_passes()),
+    "long top-k, above the allowed": (
         VARIED,
-        {"top_k": 3},
-        lambda t: t.times("select") == 2 and not t.times("_reach"),
+        {"top_k": 700, "mask_ranges": [(100, SIZE - 1)]},
+        lambda t: t.times("select") == 1 and not t.extra_passes(),
     ),
-    "top-k, several decks": (
-        VARIED,
-        {"top_k": 50},
-        lambda t: t.times("select") == 2 and t.argument("select", 1)[0] > SMALL.hands,
-    ),
-    "top-k above the words": (
-        VARIED,
-        {"top_k": 700},
-        lambda t: t.times("select") == 1 and t.result("_collect") == [SIZE],
-    ),
-    "top-k above the allowed": (
-        VARIED,
-        {"top_k": 20, "mask_ranges": [(9, SIZE - 1)]},
-        lambda t: t.result("_collect") == [9] and t.argument("select", 4)[-1] == 20,
-    ),
-    "both, short list": (
-        VARIED,
-        {"top_k": 4, "top_p": 0.6},
-        lambda t: t.times("select_top_k_and_nucleus") and not t.times("mass_from"),
-    ),
-    "both, long list": (
+    "both, from one list": (
         VARIED,
         {"top_k": 50, "top_p": 0.8},
-        lambda t: (
-            t.times("mass_from") == t.times("_collect") == 1 and not all(t.shortens_in_place())
-        ),
+        lambda t: t.times("select") == 2 and not t.extra_passes(),
     ),
-    "both, in place": (
+    "both, from two brackets": (
         VARIED,
-        {"top_k": 1500, "top_p": 0.99},
-        lambda t: t.times("_collect") == 2 and set(t.shortens_in_place()) == {True},
+        {"top_k": 1500, "top_p": 0.5},
+        lambda t: t.times("select") == t.times("bracket") == 2 and t.extra_passes(),
     ),
-    "both, all tied": (
-        np.zeros(SIZE, np.float32),
-        {"top_k": 100, "top_p": 0.5},
-        lambda t: t.result("_collect") == [SIZE, 100],
-    ),
-    "top-p, short list": (
+    "top-p, peaked": (
         VARIED,
         {"top_p": 0.5, "temperature": 0.01},
-        lambda t: t.times("_nucleus_depth") and t.times("_best_first") and not t.times("_reach"),
+        lambda t: t.times("select") and not t.times("_reach"),
     ),
     "top-p, sorted row": (
         np.sort(VARIED),
         {"top_p": 0.9},
-        lambda t: t.times("_nucleus_depth") and t.times("_reach") > 1,
+        lambda t: t.times("_reach") and not t.extra_passes(),
     ),
-    "top-p, floor too high": (
-        MISLEADING,
+    "top-p, all tied": (
+        EQUAL,
         {"top_p": 0.5},
-        lambda t: t.times("_nucleus_depth") and t.times("_collect") > 1,
+        lambda t: t.times("_reach") and not t.extra_passes(),
     ),
-    "top-p, nearly all": (
-        VARIED * 5,
-        {"top_p": 0.9999999},
-        lambda t: t.result("_nucleus_depth")[0] > 20,
+    "top-p, nearly all": (VARIED * 5, {"top_p": 0.9999999}, lambda t: t.times("select")),
+    "top-p under min-p": (
+        VARIED,
+        {"top_p": 0.99, "min_p": 0.2},
+        lambda t: t.times("select") and t.times("_tally") == 4,
+    ),
+    "rivals of the favourite": (
+        VARIED,
+        {"top_p": 0.1, "temperature": 50},
+        lambda t: t.rivals() > SMALL.visit // 4,
+    ),
+    "a bracket that misses": (
+        VARIED,
+        {"top_p": 0.8},
+        lambda t: 0 < t.extra_passes() <= 35,
+        NO_MARGIN,
+    ),
+    "a bracket that overflows": (
+        EQUAL,
+        {"top_k": 1000},
+        lambda t: 0 < t.extra_passes() <= 35,
+        CRAMPED,
     ),
     "edits in the mass": (
         VARIED,
@@ -141,7 +159,7 @@ PATHS = {
     "edits among candidates": (
         VARIED,
         {"repetition_penalty": 0.9, "top_p": 0.7, "logit_bias": dict.fromkeys(range(50, 90), 2.5)},
-        lambda t: t.result("edit_scores")[0] > 64 and t.times("_collect"),
+        lambda t: t.result("edit_scores")[0] > 64 and t.times("select"),
     ),
     "long lists of entries": (
         VARIED,
@@ -175,21 +193,22 @@ def traced(monkeypatch):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_the_path_is_taken_safely_and_tiles_change_nothing(triton_backend, monkeypatch, path):
-    row, fields, is_taken = PATHS[path]
+    row, fields, is_taken, small_tiles = (*PATHS[path], SMALL)[:4]
     case = Case(row, Params(seed=11, **fields), HISTORY)
     logits = triton_backend.tensor(row)[None]
     results = []
-    for tiles in (Tiles(), SMALL):
+    for tiles in (Tiles(), small_tiles):
         monkeypatch.setattr(TritonBackend, "tiles", tiles)
         sampler = sampler_for(triton_backend, [case])
-        shares = sampler.probabilities(logits)[0].cpu()
+        if not results:
+            case.assert_probabilities(sampler.probabilities(logits)[0].cpu().numpy())
+        logprob = logits.new_zeros(1)
         with traced(monkeypatch) as trace, recorded() as record:
-            results.append((shares, sampler.step(logits).item()))
+            token = sampler.step(logits, logprobs_out=logprob).item()
         assert record.hazards() == set()
-    (usual, usual_token), (small, small_token) = results
-    case.assert_probabilities(usual.numpy())
-    case.assert_token(usual_token)
-    assert torch.equal(small, usual)
-    assert small_token == usual_token
+        edge, total = (trace.argument("keep_distribution", index) for index in (1, 2))
+        results.append((token, logprob.item(), edge, total))
+    case.assert_token(token)
+    assert results[0] == results[1]
     if triton_backend.interpreted:
         assert is_taken(trace), {name: len(calls) for name, calls in trace.items()}

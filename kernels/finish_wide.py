@@ -1,0 +1,122 @@
+"""Launch 5, one program per wide row: selects the edge inside the bracket, draws, and records."""
+
+import triton
+import triton.language as tl
+
+from atom_fast.kernels.bracket import above_all, bracket
+from atom_fast.kernels.draw import race_limited_words, race_tokens
+from atom_fast.kernels.launch import follow_previous_launch
+from atom_fast.kernels.outcome import keep_distribution, read_position, report
+from atom_fast.kernels.ranking import LOWEST, Softmax, share
+from atom_fast.kernels.selection import Lists, select
+from atom_fast.kernels.split import (
+    Bounds,
+    Parts,
+    measure_part,
+    open_parts,
+    read_bounds,
+    read_softmax,
+)
+from atom_fast.kernels.workspace import (
+    DRAW,
+    WIDE,
+    RowScratch,
+    double_field,
+    int_field,
+    long_field,
+    open_row,
+)
+
+
+@triton.jit
+def finish_wide(
+    batch: tl.tuple,
+    outputs: tl.tuple,
+    tables: tl.tuple,
+    part_room: tl.tensor,
+    ALIGNED: tl.constexpr,
+    TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """`report` describes the tables and outputs."""
+    follow_previous_launch(OVERLAP)
+    row = open_row(batch, tl.program_id(0), ALIGNED)
+    if int_field(row.plan, "outcome") == WIDE:
+        softmax, parts = read_softmax(row), open_parts(row, part_room, TILES)
+        edge, total = _find_edge(row, parts, softmax, TILES)
+        cutoff = read_bounds(row).cutoff
+        if cutoff > edge:
+            edge, total = cutoff, _tally(parts.min_p_mass, TILES)
+        position = read_position(row)
+        leader = race_limited_words(row, edge, softmax, position.dice, TILES)
+        token, score = race_tokens(leader, softmax, position.dice)
+        logprob = keep_distribution(row, edge, total, score, softmax)
+        report(row, tables, outputs, position, tl.full((), DRAW, tl.int32), token, logprob)
+
+
+@triton.jit
+def _find_edge(
+    row: RowScratch, parts: Parts, softmax: Softmax, TILES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The lowest key that top-k and then top-p keep, and the mass from it up: two scalars.
+
+    One turn of the loop for each filter is usual. If the bracket misses the edge or holds too
+    many keys, this program measures the row again by itself: against a new guess for the second
+    filter, and otherwise against the middle third of the keys from `low` to `high`, where the
+    edge is known to lie. That ends after at most 35 passes for each filter.
+    """
+    target = long_field(row.plan, "target")
+    by_mass = int_field(row.plan, "top_k") == 0
+    floor, ceiling = long_field(row.plan, "floor"), long_field(row.plan, "ceiling")
+    low, high = tl.full((), LOWEST, tl.int64), above_all(softmax)
+    total = tl.full((), 0, tl.int64)
+    searching = ~by_mass | (double_field(row.plan, "nucleus") < 1)
+    guessed = True
+    intact = True
+    while tl.condition(searching, disable_licm=True):
+        sizes = tl.load(parts.sizes + tl.arange(0, TILES.parts)).to(tl.int32)
+        count, mass = _tally(parts.count_above, TILES), _tally(parts.mass_above, TILES)
+        above = tl.where(by_mass, mass, count)
+        inside = tl.where(by_mass, _tally(parts.mass_inside, TILES), tl.sum(sizes))
+        is_over, is_under = above >= target, (above + inside < target) & (floor > LOWEST)
+        if intact & ~is_over & ~is_under & (tl.max(sizes) <= parts.room):
+            intact = 2 * tl.max(sizes) <= parts.room
+            starts = parts.keys + tl.arange(0, TILES.parts) * parts.room
+            spare = starts + tl.where(intact, parts.room // 2, 0)
+            lists = Lists(starts, sizes, count, mass)
+            low, total = select(lists, spare, row.lists, by_mass, target, softmax, TILES)
+            nucleus = double_field(row.plan, "nucleus")
+            searching = ~by_mass & (nucleus < 1)
+            by_mass = True
+            target = share(total, nucleus)
+            guessed = False
+            high = above_all(softmax)
+        else:
+            if guessed:
+                low = tl.maximum(low, tl.where(is_over, ceiling, tl.where(is_under, low, floor)))
+                high = tl.minimum(high, tl.where(is_under, floor, tl.where(is_over, high, ceiling)))
+                floor, ceiling = _middle_third(low, high, parts.room)
+            else:
+                tl.debug_barrier()  # The tallies are loaded before the sample is stored over them.
+                whole = long_field(row.plan, "whole")
+                floor, ceiling = bracket(row, by_mass, target, whole, softmax, TILES)
+            guessed = True
+            intact = True
+            trial = Bounds(floor, ceiling, read_bounds(row).cutoff)
+            for part in tl.range(TILES.parts, disable_licm=True):
+                measure_part(row, parts, part, trial, softmax, TILES.visit // 2, TILES)
+        tl.debug_barrier()  # A turn's loads and stores all come before the next one's.
+    return low, total
+
+
+@triton.jit
+def _tally(by_part: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.load(by_part + tl.arange(0, TILES.parts)))
+
+
+@triton.jit
+def _middle_third(low: tl.tensor, high: tl.tensor, room: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of a range of keys, or all of it once it must fit a list. All are scalars."""
+    half = (high >> 1) - (low >> 1)  # The whole width may not fit an int64.
+    third = tl.where(half < room // 2, 0, half // 3 * 2)
+    return low + third, high - third
