@@ -1,5 +1,6 @@
 """The Triton backend: prepare, scan and finish, and for wide rows split and finish_wide."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from atom_fast.kernels.sizes import Sizes, Tiles, scratch_sizes
 from atom_fast.kernels.variants import Variant, variant
 
 _NO_LIMIT = 2**31 - 1
+_MOST_SHAPES = 1024
 
 
 class _Shape(NamedTuple):
@@ -43,6 +45,8 @@ class _Step(NamedTuple):
 
 
 class TritonBackend:
+    """Keeps its scratch memory and its launches' arguments from step to step."""
+
     tiles = Tiles()
 
     def __init__(self, state: Tables, fill_token: int) -> None:
@@ -50,14 +54,18 @@ class TritonBackend:
         self._fill_token = fill_token
         self._tiles = self.tiles
         self._index = state.device.index
+        self._scratch: torch.Tensor | None = None
+        self._steps: dict[tuple[object, ...], _Step] = {}
+        self._revision = self._stream = -1  # What the steps and the scratch memory were made for.
         if not INTERPRETED:
             self._current_stream = triton.runtime.driver.active.get_current_stream
 
     def run(self, request: Request) -> bool:
         if INTERPRETED:
-            stream = 0
+            stream, capturing = 0, False
         elif torch.cuda.current_device() == self._index:
             stream = self._current_stream(self._index)
+            capturing = torch.cuda.is_current_stream_capturing()
         else:
             with torch.cuda.device(self._index):
                 return self.run(request)
@@ -65,8 +73,14 @@ class TritonBackend:
         logits, bitmask, slots = request.logits, request.bitmask, request.slots
         rows, start = logits.shape[0], logits.data_ptr()
         shape = (rows, logits.dtype, logits.stride(), start & 15, request.record)
-        scratch = self._state.status.new_empty(self._scratch_size(rows))
-        step = self._plan(_Shape(*shape), scratch, wide=True)
+        if capturing:
+            # A graph owns its scratch memory, and its rows may be given any parameters later.
+            scratch = self._state.status.new_empty(self._scratch_size(rows))
+            step = self._plan(_Shape(*shape), scratch, wide=True)
+        elif self._revision != self._state.revision or self._stream != stream:
+            step = self._plan_anew(_Shape(*shape), stream)
+        else:
+            step = self._steps.get(shape) or self._plan_anew(_Shape(*shape), stream)
 
         _, batch, masks, chosen, tokens, logprobs, prepare, scan, finish, wide = step
         batch = (address(logits) if INTERPRETED else start, *batch)
@@ -93,6 +107,21 @@ class TritonBackend:
             distribution = address(request.probabilities)
             step.kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
         return True  # Only the device knows.
+
+    def _plan_anew(self, shape: _Shape, stream: int) -> _Step:
+        state, size = self._state, self._scratch_size(shape.rows)
+        if self._scratch is None or stream != self._stream or size > len(self._scratch):
+            # torch reuses memory on the stream that allocated it, after that stream's launches.
+            self._steps, self._scratch, self._stream = {}, None, stream
+            rows = max(min(triton.next_power_of_2(shape.rows), state.rows), shape.rows)
+            self._scratch = state.status.new_empty(self._scratch_size(rows))
+        if self._revision != state.revision or len(self._steps) >= _MOST_SHAPES:
+            self._steps, self._revision = {}, state.revision
+        top_k, written = state.written["top_k"], state.written
+        filtered = (written["nucleus"] < 1) | (written["min_gap"] > -math.inf)
+        wide = ((top_k > self._tiles.short_top_k) | ((top_k == 0) & filtered)).any()
+        step = self._steps[shape] = self._plan(shape, self._scratch, wide=bool(wide))
+        return step
 
     def _plan(self, shape: _Shape, scratch: torch.Tensor, *, wide: bool) -> _Step:
         state, rows, sizes = self._state, shape.rows, self._sizes()

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 
 @dataclass(slots=True)
@@ -32,6 +34,8 @@ class Tables(Protocol):
     rows: int
     vocab_size: int
     device: torch.device
+    revision: int  # Changes when a table is replaced, or a row's parameters are.
+    written: NDArray[np.void]  # The headers on the host. Lengths, steps and seeds may be outdated.
     header: torch.Tensor  # int64 [rows + 1, fields]
     status: torch.Tensor  # int32 [rows + 1]
     permitted: torch.Tensor  # int32 [rows + 1, words]

@@ -39,7 +39,8 @@ class RowState:
         self.vocab_size = vocab_size
         self.device = device
         self.params = [row.params for row in rows]
-        self.streams = [row.stream for row in rows]  # So that a reset need not read the device.
+        self.written = np.zeros(self.rows, HEADER)
+        self.revision = 0
         self.max_history = max_history
         self.max_entries = max_entries
         self._is_cuda = device.type == "cuda"
@@ -95,7 +96,8 @@ class RowState:
         _upload(self.entries, np.s_[span, :most_entries], entries)
         _upload(self.status, span, np.array([row.status for row in rows], np.int32))
         self.params[span] = [row.params for row in rows]
-        self.streams[span] = [row.stream for row in rows]
+        self.written[span] = fields
+        self.revision += 1
         self._bound.include(longest)
 
     def read(self) -> list[RowValues]:
@@ -177,12 +179,13 @@ class RowState:
         ):
             table[targets] = table[origins]
         self.params = [self.params[source] for source in sources]
-        self.streams = [self.streams[source] for source in sources]
+        self.written = self.written[list(sources)]
+        self.revision += 1
 
     def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
         key = np.array([seed, 0], np.uint64).view(np.int64)
         _upload(self.header, np.s_[row, FIELD["seed"] : FIELD["stream"] + 1], key)
-        self.params[row], self.streams[row] = params, 0
+        self.params[row], self.written["stream"][row] = params, 0
 
     def fit(self, history: int, entries: int) -> None:
         """Widens the tables for a row of this size, or raises if reserved room forbids it."""
@@ -221,6 +224,7 @@ class RowState:
             self.history = self._widened(self.history, capacity + 1)
 
     def _widened(self, table: torch.Tensor, columns: int) -> torch.Tensor:
+        self.revision += 1
         wider = self._table(columns, *table.shape[2:])
         wider[:, : table.shape[1]] = table
         if table.is_cuda:  # Else the stream that made it could reuse it while this one still reads.

@@ -187,7 +187,7 @@ class Sampler(PickledByName):
         """Restarts one row at step 0 with this history. Without `params` it keeps its own."""
         state = self._state
         row = integer("row", row, 0, state.rows - 1)
-        stream = state.streams[row] if params is None else 0
+        stream = int(state.written["stream"][row]) if params is None else 0
         params = state.params[row] if params is None else checked_params(params)
         tokens = token_ids("history", history, state.vocab_size, state.history_limit)
         # Any refusal comes before the seed, so that it leaves torch's generator alone too.

@@ -14,6 +14,8 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder as builder
 
+from atom_fast.kernels.sampler import TritonBackend
+
 _CELL = 2  # The bytes of the narrowest type that a kernel handles.
 
 
@@ -26,7 +28,7 @@ class Event(NamedTuple):
 
 @dataclass
 class Record:
-    """Of one step. Scratch is what it takes with `new_empty`, whose contents are arbitrary."""
+    """Of one step. Scratch is what it takes with `new_empty`, and what its backend has kept."""
 
     events: list = field(default_factory=list)
     scratch: list = field(default_factory=list)
@@ -131,6 +133,11 @@ def recorded():
             record.scratch.append(made)
         return made
 
+    def run(backend, request, usual=TritonBackend.run):
+        if backend._scratch is not None:
+            record.scratch.append(backend._scratch)
+        return usual(backend, request)
+
     with pytest.MonkeyPatch.context() as patch:
         before("set_grid_dim", launch)
         before("create_barrier", lambda: record.events.append(Event("barrier", _site())))
@@ -140,6 +147,7 @@ def recorded():
         before("create_atomic_cas", lambda pointers, *_: access("atomic", pointers))
         patch.setattr(builder, "set_grid_idx", program)
         patch.setattr(torch.Tensor, "new_empty", new_empty)
+        patch.setattr(TritonBackend, "run", run)
         yield record
 
 

@@ -61,6 +61,16 @@ def test_bad_slots_have_no_hazard(monkeypatch):
     assert record.hazards() == set()
 
 
+def test_scratch_from_an_earlier_step_counts_as_unwritten(monkeypatch):
+    rows = Sampler(Params(), 4, backend="triton")
+    rows.step(torch.zeros(1, 4))
+    ((shape, step),) = rows._backend._steps.items()
+    rows._backend._steps[shape] = step._replace(scan=step.scan._replace(run=lambda *_, **__: None))
+    with recorded() as record:
+        rows.step(torch.zeros(1, 4))
+    assert "has not written" in "; ".join(record.hazards())
+
+
 def test_token_nats_has_no_hazard(monkeypatch):
     monkeypatch.setattr(nats, "TILES", nats.Tiles(logits=64, summaries=2))
     with recorded() as record:

@@ -19,14 +19,35 @@ def launches(monkeypatch):
     return seen
 
 
-def test_a_step_is_the_same_five_kernels_for_any_batch_and_parameters(triton_backend, launches):
+def test_a_step_is_the_same_three_kernels_for_any_batch_with_no_wide_row(triton_backend, launches):
     everything = Params(top_k=192, top_p=0.9, frequency_penalty=1, logit_bias={1: 2}, ban_window=9)
     for rows, params in [(1, Params()), (16, everything), (17, Params(temperature=0, top_p=0.5))]:
         logits = torch.zeros(rows, 131_072, dtype=torch.bfloat16, device=triton_backend.device)
         triton_backend.sampler(params, 131_072, rows=rows).step(logits)
     kernels = [kernel for kernel, _ in launches]
-    assert kernels == kernels[:5] * 3
+    assert kernels == kernels[:3] * 3
     assert max(programs for _, programs in launches[:3]) >= 32
+
+
+@pytest.mark.parametrize("wide", [Params(top_p=0.9), Params(min_p=0.1), Params(top_k=193)])
+def test_two_more_launches_follow_a_wide_row_in_and_out(triton_backend, launches, wide):
+    sampler = triton_backend.sampler(Params(top_k=5), 1000, rows=2)
+    state = sampler.state_dict()
+
+    def count():
+        launches.clear()
+        sampler.step(torch.zeros(2, 1000, device=triton_backend.device))
+        return len(launches)
+
+    assert count() == 3
+    sampler.reset(1, wide)
+    assert count() == 5
+    sampler.reorder([0, 0])
+    assert count() == 3
+    sampler.reset(0, wide)
+    assert count() == 5
+    sampler.load_state_dict(state)
+    assert count() == 3
 
 
 def test_kept_arguments_follow_the_batch_and_the_tables(triton_backend):
