@@ -14,7 +14,7 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
-.PHONY: bench report gpu-build gpu-check gpu-sanitize sanitize neon-check
+.PHONY: bench report gpu-check gpu-sanitize gpu-rehearsal sanitize neon-check
 .PHONY: kernel-counts oldest-triton newest-triton
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
@@ -76,38 +76,24 @@ $(VENV)/bench-ready: $(VENV)/ready
 
 bench: build $(VENV)/bench-ready
 	mkdir -p $(RESULTS)
-	$(BIN)/python -m pytest benchmarks -q -k 'not cuda' --benchmark-quiet \
+	$(BIN)/python -m pytest benchmarks -q --ignore benchmarks/gpu --benchmark-quiet \
 		--benchmark-json $(RESULTS)/cpu.json
 	$(BIN)/python -m benchmarks.report $(RESULTS)/cpu.json
 
 # Rewrites the tables and the chart from whichever results are there, and keeps the others.
 report: build $(VENV)/bench-ready
-	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/*.json)
+	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/cpu.json $(RESULTS)/gpu.jsonl)
 
-# Uses $(PYTHON) as it is and installs nothing, so it needs no network.
-gpu-build:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("no CUDA device")'
-	$(PYTHON) setup.py --quiet build_ext --inplace
+# The next two use $(PYTHON) as it is and install nothing, so they need no network.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu --results $(RESULTS) $(GPU_OPTIONS)
 
-GPU_WORKERS = $(shell $(PYTHON) -c 'import xdist; print("-n 8")' 2>/dev/null)
-gpu-check: gpu-build
-	$(PYTHON) -m benchmarks.kernel_resources
-	$(PYTHON) -m pytest -q $(GPU_WORKERS) -k 'triton or cuda or kernels' \
-		tests/kernels tests/sampling tests/scoring/test_nats.py tests/test_docs.py
-	mkdir -p $(RESULTS)
-	$(PYTHON) -m pytest -q benchmarks/test_sampler_cuda.py benchmarks/test_nats.py::test_cuda \
-		--benchmark-quiet --benchmark-json $(RESULTS)/gpu.json; \
-		status=$$?; $(PYTHON) -m benchmarks.report $(RESULTS)/gpu.json && exit $$status
+GPU_TOOLS ?= racecheck memcheck synccheck initcheck
+gpu-sanitize:
+	$(PYTHON) -m benchmarks.gpu --results $(RESULTS) $(GPU_TOOLS) $(GPU_OPTIONS)
 
-# Without torch's cache each tensor is an allocation of its own, so a stray access shows.
-GPU_TOOLS ?= memcheck racecheck synccheck initcheck
-gpu-sanitize: gpu-build
-	for tool in $(GPU_TOOLS); do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-		$(PYTHON) -m pytest -q -k 'kernels or triton' tests/kernels/test_paths.py \
-		tests/kernels/test_launches.py tests/sampling/test_agreement.py tests/scoring/test_nats.py \
-		--deselect tests/sampling/test_agreement.py::test_fewer || exit; \
-	done
+gpu-rehearsal: build
+	$(BIN)/python -m benchmarks.gpu --results $(RESULTS) --rehearse $(GPU_OPTIONS)
 
 # The stand-alone checks, then the Python tests on a copy of the package with a sanitized extension.
 # Python itself leaks at exit, so only the stand-alone checks look for leaks.

@@ -11,7 +11,7 @@ from benchmarks.results import Run, duration, figure
 from benchmarks.summary import ATOMIZER
 
 OURS = "atom_fast"
-STYLES = (("#0b6bcb", "o"), ("#c96f00", "s"), ("#5f656e", "D"), ("#2f8555", "^"))
+STYLES = (("#0b6bcb", "o"), ("#c96f00", "s"), ("#5f656e", "D"), ("#2f8555", "^"), ("#8e44ad", "v"))
 
 
 class Axis(NamedTuple):

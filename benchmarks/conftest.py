@@ -1,15 +1,10 @@
-import contextlib
-from importlib import metadata
-
 from atom_fast import _native
+from benchmarks.results import software_versions
 
 
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info["isa"] = _native.active_isa().upper()
-    machine_info["software"] = {}
-    for name in ("torch", "triton", "numpy", "transformers"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            machine_info["software"][name] = metadata.version(name)
+    machine_info["software"] = software_versions()
 
 
 def pytest_benchmark_update_json(output_json):

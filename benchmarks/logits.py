@@ -42,6 +42,11 @@ def make_logits(kind: str, rows: int, vocab_size: int, seed: int = 0) -> torch.T
     return logits
 
 
+def has_real_logits() -> bool:
+    """Whether "real" needs no download."""
+    return _CACHE.exists()
+
+
 def load_model():
     """The model and its tokenizer. Raises ModelUnavailable."""
     try:

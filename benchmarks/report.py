@@ -1,6 +1,6 @@
-"""Prints the targets that benchmark results answer, or rewrites the docs' figures and charts.
+"""Prints benchmark results beside their targets, or rewrites the docs' figures and charts.
 
-python -m benchmarks.report [--write] RESULTS.json...
+python -m benchmarks.report [--write] RESULTS...
 """
 
 import argparse
@@ -9,21 +9,29 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import summary
-from benchmarks.results import Case, MissingCase, Run, read_run
+from benchmarks.results import SWEEP, Case, MissingCase, Run, read_run
 
 ROOT = Path(__file__).parents[1]
 README, PERFORMANCE = "README.md", "docs/performance.md"
 
 
-def print_targets(run: Run) -> None:
+def print_results(run: Run) -> None:
+    """A CPU run has too many tables for a terminal, so it shows only its targets."""
+    for title, rows in tables_of(run).items() if run.kind == "gpu" else ():
+        print_table(f"{title} ({run.hardware})", rows)
     rows = [["Work", "Target", "Measured", ""]]
     for case in run.cases:
         for target, measured, met in filter(None, map(case.verdict, case.targets)):
             rows.append(
                 [f"{case.table}: {case.name}", target, measured, "met" if met else "MISSED"]
             )
+    if rows[1:]:
+        print_table(f"{run.hardware}; {run.versions}", rows)
+
+
+def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(f"\n{run.hardware}; {run.versions}")
+    print(f"\n{title}")
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
@@ -43,11 +51,23 @@ def case_rows(cases: Sequence[Case]) -> list[list[str]]:
     return [["Case", "atom_fast", *headings], *body]
 
 
+def tables_of(run: Run) -> dict[str, list[list[str]]]:
+    tables = {
+        title: case_rows([case for case in run.cases if case.table == title])
+        for title in dict.fromkeys(case.table for case in run.cases)
+    }
+    for title, grid in run.grids.items():
+        columns = list(dict.fromkeys(column for cells in grid.values() for column in cells))
+        body = [[row, *(cells.get(each, "") for each in columns)] for row, cells in grid.items()]
+        tables[title] = [["Case", *columns], *body]
+    return tables
+
+
 def all_tables(run: Run) -> list[str]:
     parts = [f"Measured on {run.hardware}, with {run.versions}."]
-    for table in dict.fromkeys(case.table for case in run.cases):
-        cases = [case for case in run.cases if case.table == table]
-        parts += [f"### {table}", markdown_table(case_rows(cases))]
+    for title, rows in tables_of(run).items():
+        if title != SWEEP:
+            parts += [f"### {title}", markdown_table(rows)]
     return parts
 
 
@@ -101,9 +121,11 @@ def main() -> None:
         "--write", action="store_true", help=f"rewrite {README}, {PERFORMANCE} and the charts"
     )
     options = parser.parse_args()
-    report = write_docs if options.write else print_targets
+    report = write_docs if options.write else print_results
     try:
         for run in map(read_run, options.results):
+            if options.write and run.flaw:
+                parser.exit(1, f"{run.flaw}, so none of its figures were written\n")
             report(run)
     except MissingCase as error:
         parser.exit(1, f"{error}, so none of them were written: run all the benchmarks\n")

@@ -1,11 +1,17 @@
-"""Reads pytest-benchmark's JSON, as labelled by `harness.measure`, into cases."""
+"""Reads a GPU run's journal, or pytest-benchmark's JSON as `harness.measure` labels it."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
+from benchmarks.gpu.journal import read_records
 from benchmarks.harness import Target
+
+SWEEP = "Sweep of the tiles"  # A table for tuning, which the docs leave out.
 
 
 @dataclass
@@ -20,6 +26,16 @@ class Case:
     targets: list[Target] = field(default_factory=list)
     others: dict[str, float] = field(default_factory=dict)
     limits: set[str] = field(default_factory=set)
+
+    def add(self, labels: dict[str, Any], seconds: float, work: float = 1.0) -> None:
+        if labels["role"] == "ours":
+            self.ours, self.work = seconds / work, work
+            target = labels.get("target") or []
+            self.targets = target if isinstance(target, list) else [target]
+        else:
+            self.others[labels["label"]] = seconds / work
+        if labels["role"] == "limit":
+            self.limits.add(labels["label"])
 
     @property
     def speed(self) -> str:
@@ -62,6 +78,8 @@ class Run:
     hardware: str
     versions: str
     cases: list[Case]
+    grids: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)  # table, row, column
+    flaw: str | None = None  # Why its figures must stay out of the docs.
 
     def find(self, table: str, pattern: str) -> Case:
         """The first case of `table` whose name matches the shell-style `pattern`."""
@@ -71,33 +89,56 @@ class Run:
         raise MissingCase(f"the {self.kind} results have no case '{table}: {pattern}'")
 
 
+def software_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("torch", "triton", "numpy", "transformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
 def read_run(path: Path) -> Run:
+    return _read_gpu_run(path) if path.suffix == ".jsonl" else _read_cpu_run(path)
+
+
+def _read_cpu_run(path: Path) -> Run:
     results = json.loads(path.read_text())
     cases: dict[str, Case] = {}
-    gpu = None
     for entry in results["benchmarks"]:
         info = entry["extra_info"]
         name = entry["group"].removeprefix(f"{info['table']}: ")
         case = cases.setdefault(entry["group"], Case(info["table"], name, info["unit"]))
-        seconds = entry["stats"]["median"] / info["work"]
-        if info["role"] == "ours":
-            case.ours, case.work = seconds, info["work"]
-            target = info.get("target") or []
-            case.targets = target if isinstance(target, list) else [target]
-        else:
-            case.others[info["label"]] = seconds
-        if info["role"] == "limit":
-            case.limits.add(info["label"])
-        gpu = info.get("gpu", gpu)
+        case.add(info, entry["stats"]["median"], info["work"])
     machine = results["machine_info"]
     cpu = f"{machine['cpu'].get('brand_raw', machine['machine'])}, {machine['cpu']['count']} cores"
     versions = {"Python": machine["python_version"], **machine["software"]}
-    return Run(
-        "gpu" if gpu else "cpu",
-        gpu or f"{cpu}, {machine['isa']}",
-        ", ".join(f"{name} {version}" for name, version in versions.items()),
-        [case for case in cases.values() if case.ours],
-    )
+    measured = [case for case in cases.values() if case.ours]
+    return Run("cpu", f"{cpu}, {machine['isa']}", _listed(versions), measured)
+
+
+def _read_gpu_run(path: Path) -> Run:
+    machine, *records = read_records(path)
+    run = Run("gpu", machine["hardware"], _listed(machine["versions"]), [])
+    cases: dict[tuple[str, str], Case] = {}
+    for record in records:
+        for entry in record.get("times", ()):
+            key = entry["table"], entry["case"]
+            cases.setdefault(key, Case(*key, "steps")).add(entry, entry["quartiles"][1])
+        for cell in record.get("cells", ()):
+            table, row, column = cell["at"]
+            cells = run.grids.setdefault(table, {}).setdefault(row, {})
+            cells[column] = f"{figure(cell['value'])} {cell['unit']}"
+    run.cases = [case for case in cases.values() if case.ours]
+    passed = {each["stage"] for each in records if "jobs" in each and each["outcome"] == "passed"}
+    if machine["rehearsal"]:
+        run.flaw = f"{path} is from a rehearsal, which measures no GPU"
+    elif unproven := {"tokens", "steps"} - passed:
+        run.flaw = f"in {path}, the stage '{max(unproven)}' did not pass"
+    return run
+
+
+def _listed(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def figure(value: float) -> str:

@@ -29,7 +29,7 @@ def _one_shot(logits, targets):
 
 
 def _read(logits, _):
-    return logits.amax() if logits.is_cuda else logits.view(torch.int16).numpy().max()
+    return logits.view(torch.int16).numpy().max()
 
 
 ENTRIES = {
@@ -42,31 +42,27 @@ ENTRIES = {
 
 
 @functools.lru_cache(1)
-def _batch(device: str, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _batch() -> tuple[torch.Tensor, torch.Tensor]:
     """Rows repeat, but each has memory of its own."""
-    logits = make_logits("zipf", DISTINCT_ROWS, VOCAB_SIZE).to(device, torch.bfloat16)
-    logits = logits[torch.arange(rows) % DISTINCT_ROWS]
-    targets = torch.randint(VOCAB_SIZE, (rows,), generator=torch.Generator().manual_seed(0))
-    targets = targets.to(device)
+    logits = make_logits("zipf", DISTINCT_ROWS, VOCAB_SIZE).bfloat16()
+    logits = logits[torch.arange(ROWS) % DISTINCT_ROWS]
+    targets = torch.randint(VOCAB_SIZE, (ROWS,), generator=torch.Generator().manual_seed(0))
     expected = reference.token_nats(logits[:4], targets[:4])
     torch.testing.assert_close(token_nats(logits, targets)[:4], expected, rtol=1e-5, atol=0)
     return logits, targets
 
 
-def _measure(benchmark, label, batch, table, target=None) -> None:
+def _measure(benchmark, label, batch, target) -> None:
     role, function = ENTRIES[label]
-    rows = len(batch[0])
 
     def run(inputs) -> None:
         function(*inputs)
-        if inputs[0].is_cuda:
-            torch.cuda.synchronize()
 
     if label == REFERENCE:
         batch = [each[:DISTINCT_ROWS] for each in batch]
     run(batch)
-    labels = {"table": table, "role": role, "label": label, "target": target}
-    case = f"{rows} x {VOCAB_SIZE:,} bfloat16"
+    labels = {"table": "token_nats", "role": role, "label": label, "target": target}
+    case = f"{ROWS} x {VOCAB_SIZE:,} bfloat16"
     measure(benchmark, run, [batch], case=case, work=len(batch[0]), unit="rows", **labels)
 
 
@@ -79,15 +75,6 @@ def test_one_thread(benchmark, label):
     torch.empty(24 << 20, dtype=torch.uint8)
     try:
         target = at_least(2.5, BY_ROW) if label == OURS else None
-        _measure(benchmark, label, _batch("cpu", ROWS), "token_nats", target)
+        _measure(benchmark, label, _batch(), target)
     finally:
         torch.set_num_threads(before)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("label", [OURS, LIMIT, ONE_SHOT])
-@pytest.mark.parametrize("rows", [8, ROWS])
-def test_cuda(benchmark, rows, label):
-    """Whole calls, with the host's share: the check of the targets rules out a CUDA graph."""
-    benchmark.extra_info["gpu"] = torch.cuda.get_device_name()
-    _measure(benchmark, label, _batch("cuda", rows), "GPU token_nats")

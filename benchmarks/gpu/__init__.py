@@ -1,0 +1,1 @@
+"""`make gpu-check`. Cases are pytest tests, and `stages.py` says in what order they run."""
