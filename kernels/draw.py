@@ -135,7 +135,7 @@ def race_limited_words(
     for start in tl.range(0, row.words, TILES.words, disable_licm=True):
         words = dealt_words(row, start, TILES)
         could_win = _limits_in_race(row, words, edge) >= key_score(leader.key)
-        count = list_words(row, count, words, could_win & (words != favourite))
+        count = list_words(row, count, start, could_win & (words != favourite))
     tl.debug_barrier()  # The words are stored before other threads load them.
     winner: Leader = race_listed_words(row, count, leader, edge, softmax, dice, TILES.visit // 4)
     return winner

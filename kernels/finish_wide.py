@@ -27,6 +27,8 @@ from atom_fast.kernels.workspace import (
     open_row,
 )
 
+_MOST_TURNS = tl.constexpr(44)  # For each filter. 41 thirds leave one of 2^64 keys.
+
 
 @triton.jit
 def finish_wide(
@@ -63,7 +65,7 @@ def _find_edge(
     One turn of the loop for each filter is usual. If the bracket misses the edge or holds too
     many keys, this program measures the row again by itself: against a new guess for the second
     filter, and otherwise against the middle third of the keys from `low` to `high`, where the
-    edge is known to lie. That ends after at most 35 passes for each filter.
+    edge is known to lie. That ends after at most 37 passes for each filter.
     """
     target = long_field(row.plan, "target")
     by_mass = int_field(row.plan, "top_k") == 0
@@ -73,39 +75,45 @@ def _find_edge(
     searching = ~by_mass | (double_field(row.plan, "nucleus") < 1)
     guessed = True
     intact = True
-    while tl.condition(searching, disable_licm=True):
-        sizes = tl.load(parts.sizes + tl.arange(0, TILES.parts)).to(tl.int32)
-        count, mass = _tally(parts.count_above, TILES), _tally(parts.mass_above, TILES)
-        above = tl.where(by_mass, mass, count)
-        inside = tl.where(by_mass, _tally(parts.mass_inside, TILES), tl.sum(sizes))
-        is_over, is_under = above >= target, (above + inside < target) & (floor > LOWEST)
-        if intact & ~is_over & ~is_under & (tl.max(sizes) <= parts.room):
-            intact = 2 * tl.max(sizes) <= parts.room
-            starts = parts.keys + tl.arange(0, TILES.parts) * parts.room
-            spare = starts + tl.where(intact, parts.room // 2, 0)
-            lists = Lists(starts, sizes, count, mass)
-            low, total = select(lists, spare, row.lists, by_mass, target, softmax, TILES)
-            nucleus = double_field(row.plan, "nucleus")
-            searching = ~by_mass & (nucleus < 1)
-            by_mass = True
-            target = share(total, nucleus)
-            guessed = False
-            high = above_all(softmax)
-        else:
-            if guessed:
-                low = tl.maximum(low, tl.where(is_over, ceiling, tl.where(is_under, low, floor)))
-                high = tl.minimum(high, tl.where(is_under, floor, tl.where(is_over, high, ceiling)))
-                floor, ceiling = _middle_third(low, high, parts.room)
+    # Out of a `while`, Triton 3.6 hoists more than the registers hold.
+    for _ in tl.range(2 * _MOST_TURNS, disable_licm=True):
+        if searching:
+            sizes = tl.load(parts.sizes + tl.arange(0, TILES.parts)).to(tl.int32)
+            count, mass = _tally(parts.count_above, TILES), _tally(parts.mass_above, TILES)
+            above = tl.where(by_mass, mass, count)
+            inside = tl.where(by_mass, _tally(parts.mass_inside, TILES), tl.sum(sizes))
+            is_over, is_under = above >= target, (above + inside < target) & (floor > LOWEST)
+            if intact & ~is_over & ~is_under & (tl.max(sizes) <= parts.room):
+                intact = 2 * tl.max(sizes) <= parts.room
+                starts = parts.keys + tl.arange(0, TILES.parts) * parts.room
+                spare = starts + tl.where(intact, parts.room // 2, 0)
+                lists = Lists(starts, sizes, count, mass)
+                low, total = select(lists, spare, row.lists, by_mass, target, softmax, TILES)
+                nucleus = double_field(row.plan, "nucleus")
+                searching = ~by_mass & (nucleus < 1)
+                by_mass = True
+                target = share(total, nucleus)
+                guessed = False
+                high = above_all(softmax)
             else:
-                tl.debug_barrier()  # The tallies are loaded before the sample is stored over them.
-                whole = long_field(row.plan, "whole")
-                floor, ceiling = bracket(row, by_mass, target, whole, softmax, TILES)
-            guessed = True
-            intact = True
-            trial = Bounds(floor, ceiling, read_bounds(row).cutoff)
-            for part in tl.range(TILES.parts, disable_licm=True):
-                measure_part(row, parts, part, trial, softmax, TILES.visit // 2, TILES)
-        tl.debug_barrier()  # A turn's loads and stores all come before the next one's.
+                if guessed:
+                    low = tl.maximum(
+                        low, tl.where(is_over, ceiling, tl.where(is_under, low, floor))
+                    )
+                    high = tl.minimum(
+                        high, tl.where(is_under, floor, tl.where(is_over, high, ceiling))
+                    )
+                    floor, ceiling = _middle_third(low, high, parts.room)
+                else:
+                    tl.debug_barrier()  # The tallies are loaded before the sample is stored over them.
+                    whole = long_field(row.plan, "whole")
+                    floor, ceiling = bracket(row, by_mass, target, whole, softmax, TILES)
+                guessed = True
+                intact = True
+                trial = Bounds(floor, ceiling, read_bounds(row).cutoff)
+                for part in tl.range(TILES.parts, disable_licm=True):
+                    measure_part(row, parts, part, trial, softmax, False, TILES)
+            tl.debug_barrier()  # A turn's loads and stores all come before the next one's.
     return low, total
 
 

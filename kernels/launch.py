@@ -34,8 +34,6 @@ def _keep_conditions_boolean() -> None:
 
 if INTERPRETED:
     _keep_conditions_boolean()
-    # The interpreter takes any `tl.condition` for true.
-    tl.condition.__bool__ = lambda self: bool(self.condition)
 
 
 class Argument(NamedTuple):

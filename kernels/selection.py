@@ -39,7 +39,7 @@ def select(
     """
     PARTS: tl.constexpr = TILES.parts
     floor = tl.full((), NO_KEY, tl.int64)
-    while tl.condition(tl.sum(lists.sizes) > TILES.short_list, disable_licm=True):
+    while tl.sum(lists.sizes) > TILES.short_list:
         spread = (2 * tl.arange(0, PARTS) + 1) * lists.sizes // (2 * PARTS)
         offers = tl.load(lists.starts + spread, mask=lists.sizes > 0, other=NO_KEY)
         first, second = tl.split(tl.reshape(offers, (PARTS // 2, 2)))

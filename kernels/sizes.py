@@ -38,6 +38,8 @@ class Tiles:
     def __post_init__(self) -> None:
         if not WORD <= self.short_list <= min(self.words, 512):
             raise ValueError(f"short_list must be {WORD} to 512, and no more than words")
+        if self.words > WORD * self.short_list:
+            raise ValueError(f"words must be at most {WORD} times short_list")
 
     @property
     def short_top_k(self) -> int:

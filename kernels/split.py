@@ -97,9 +97,7 @@ def split(
             limits = speed_limits(row, words, softmax, dice)
             tl.debug_barrier()  # Threads may share a word, and all must load its mass first.
             tl.store(row.mass + words, limits, mask=words < row.words)
-        # Without vector loads a thread has lanes of many words, and tallies for each of them.
-        VISIT: tl.constexpr = TILES.visit if ALIGNED else TILES.visit // 2
-        measure_part(row, open_parts(row, part_room, TILES), part, bounds, softmax, VISIT, TILES)
+        measure_part(row, open_parts(row, part_room, TILES), part, bounds, softmax, ALIGNED, TILES)
 
 
 @triton.jit
@@ -109,7 +107,7 @@ def measure_part(
     part: tl.tensor,
     bounds: Bounds,
     softmax: Softmax,
-    VISIT: tl.constexpr,
+    ALIGNED: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     """Writes the scalar `part`'s tallies, and its keys inside the bracket as far as they fit.
@@ -117,6 +115,8 @@ def measure_part(
     Only words that reach the floor are read, as [VISIT, 32]. The part lists them in its own
     words' places of `row.listed`.
     """
+    # Without vector loads a thread holds a tally for each of its tokens.
+    VISIT: tl.constexpr = TILES.visit if ALIGNED else TILES.visit // 2
     listed = 0
     for start in range(0, _part_size(row, TILES), TILES.part_words):
         words = _part_words(part, start + tl.arange(0, TILES.part_words), TILES)
@@ -127,8 +127,8 @@ def measure_part(
     tl.debug_barrier()  # The words are stored before other threads load them.
 
     size = 0
-    count_above = tl.full((VISIT,), 0, tl.int32)
-    mass_above = tl.full((VISIT,), 0, tl.int64)
+    count_above = _tally(tl.full((VISIT, WORD), 0, tl.int32), ALIGNED)
+    mass_above = count_above.to(tl.int64)
     mass_inside, min_p_mass = tl.zeros_like(mass_above), tl.zeros_like(mass_above)
     for start in tl.range(0, listed, VISIT, disable_licm=True):
         numbers = start + tl.arange(0, VISIT)
@@ -139,11 +139,11 @@ def measure_part(
         masses = fixed(weight(scores, softmax.top, softmax.scale))
         above = keys >= bounds.ceiling
         inside = (keys >= bounds.floor) & ~above
-        count_above += tl.sum(above.to(tl.int32), 1)
-        mass_above += tl.sum(tl.where(above, masses, 0), 1)
-        mass_inside += tl.sum(tl.where(inside, masses, 0), 1)
+        count_above += _tally(above.to(tl.int32), ALIGNED)
+        mass_above += _tally(tl.where(above, masses, 0), ALIGNED)
+        mass_inside += _tally(tl.where(inside, masses, 0), ALIGNED)
         if bounds.cutoff > LOWEST:
-            min_p_mass += tl.sum(tl.where(keys >= bounds.cutoff, masses, 0), 1)
+            min_p_mass += _tally(tl.where(keys >= bounds.cutoff, masses, 0), ALIGNED)
         ends, new_size = places_after(size, inside)
         tl.store(parts.keys + part * parts.room + ends, keys, mask=inside & (ends < parts.room))
         size = new_size
@@ -152,6 +152,14 @@ def measure_part(
     tl.store(parts.mass_above + part, tl.sum(mass_above))
     tl.store(parts.mass_inside + part, tl.sum(mass_inside))
     tl.store(parts.min_p_mass + part, tl.sum(min_p_mass))
+
+
+@triton.jit
+def _tally(values: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """Adds up those of [n, 32] values that one thread is sure to hold: to [n, 8] if aligned."""
+    if ALIGNED:
+        values = tl.sum(tl.reshape(values, (values.shape[0], WORD // 4, 4)), 2)
+    return values
 
 
 @triton.jit

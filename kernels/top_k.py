@@ -64,7 +64,7 @@ def race_top_k(
         dealt, bests = dealt_words(row, start, TILES), hands.first_bests
         if start > 0:
             bests = best_scores(row, dealt)
-        listed = list_words(row, listed, dealt, _word_keys(dealt, bests) >= floor)
+        listed = list_words(row, listed, start, _word_keys(dealt, bests) >= floor)
     tl.debug_barrier()  # The words are stored before other threads load them.
 
     words, scores = tl.zeros((VISIT,), tl.int32), tl.full((VISIT, WORD), -INF, tl.float32)
@@ -73,7 +73,7 @@ def race_top_k(
         words, scores = listed_words(row, listed, start, VISIT)
         count = append(row.lists, count, token_keys(words, scores), floor, softmax)
         tl.debug_barrier()  # The keys are stored before other threads load them.
-        while tl.condition(count > TILES.short_list, disable_licm=True):
+        while count > TILES.short_list:
             floor, count = _shorten(row.lists, count, filters.top_k, softmax, TILES)
 
     keys, counts, masses = rank(row.lists, count, 1, TILES)

@@ -227,17 +227,25 @@ def dealt_words(row: RowScratch, start: tl.tensor, TILES: tl.constexpr) -> tl.te
     """
     HANDS: tl.constexpr = TILES.short_list
     # This adds 0. Knowing the alignment, the compiler would spread each hand over several threads.
-    start += row.words >> 31
+    start += tl.minimum(row.words, 0)
     return (
         start + tl.arange(0, TILES.words // HANDS)[:, None] * HANDS + tl.arange(0, HANDS)[None, :]
     )
 
 
 @triton.jit
-def list_words(row: RowScratch, count: tl.tensor, words: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """Adds the chosen of [cards, hands] words to `row.listed`, and returns its new length."""
-    ones = chosen.to(tl.int32)
-    sizes = tl.sum(ones, 0)
-    starts = count + tl.cumsum(sizes, 0) - sizes
-    tl.store(row.listed + starts[None, :] + tl.cumsum(ones, 0) - 1, words, mask=chosen)
+def list_words(row: RowScratch, count: tl.tensor, start: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """Adds the words dealt from `start` whose [cards, hands] flags are set to `row.listed`.
+
+    Returns its new length. Few are chosen, so each thread takes its own in turn.
+    """
+    HANDS: tl.constexpr = chosen.shape[1]
+    bits = tl.sum(chosen.to(tl.int32) << tl.arange(0, chosen.shape[0])[:, None], 0)
+    sizes = count_bits(bits)
+    places = count + tl.cumsum(sizes, 0) - sizes
+    for turn in range(tl.max(sizes)):
+        lowest = bits & -bits
+        words = start + count_bits(lowest - 1) * HANDS + tl.arange(0, HANDS)
+        tl.store(row.listed + places + turn, words, mask=bits != 0)
+        bits ^= lowest
     return count + tl.sum(sizes)

@@ -142,13 +142,13 @@ PATHS = {
     "a bracket that misses": (
         VARIED,
         {"top_p": 0.8},
-        lambda t: 0 < t.extra_passes() <= 35,
+        lambda t: 0 < t.extra_passes() <= 37,
         NO_MARGIN,
     ),
     "a bracket that overflows": (
         EQUAL,
         {"top_k": 1000},
-        lambda t: 0 < t.extra_passes() <= 35,
+        lambda t: 0 < t.extra_passes() <= 37,
         CRAMPED,
     ),
     "edits in the mass": (
