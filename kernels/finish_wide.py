@@ -105,7 +105,7 @@ def _find_edge(
                     )
                     floor, ceiling = _middle_third(low, high, parts.room)
                 else:
-                    tl.debug_barrier()  # The tallies are loaded before the sample is stored over them.
+                    tl.debug_barrier()  # The sample is stored over the tallies, once loaded.
                     whole = long_field(row.plan, "whole")
                     floor, ceiling = bracket(row, by_mass, target, whole, softmax, TILES)
                 guessed = True

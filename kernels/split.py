@@ -127,7 +127,7 @@ def measure_part(
     tl.debug_barrier()  # The words are stored before other threads load them.
 
     size = 0
-    count_above = _tally(tl.full((VISIT, WORD), 0, tl.int32), ALIGNED)
+    count_above = _own_sums(tl.full((VISIT, WORD), 0, tl.int32), ALIGNED)
     mass_above = count_above.to(tl.int64)
     mass_inside, min_p_mass = tl.zeros_like(mass_above), tl.zeros_like(mass_above)
     for start in tl.range(0, listed, VISIT, disable_licm=True):
@@ -139,11 +139,11 @@ def measure_part(
         masses = fixed(weight(scores, softmax.top, softmax.scale))
         above = keys >= bounds.ceiling
         inside = (keys >= bounds.floor) & ~above
-        count_above += _tally(above.to(tl.int32), ALIGNED)
-        mass_above += _tally(tl.where(above, masses, 0), ALIGNED)
-        mass_inside += _tally(tl.where(inside, masses, 0), ALIGNED)
+        count_above += _own_sums(above.to(tl.int32), ALIGNED)
+        mass_above += _own_sums(tl.where(above, masses, 0), ALIGNED)
+        mass_inside += _own_sums(tl.where(inside, masses, 0), ALIGNED)
         if bounds.cutoff > LOWEST:
-            min_p_mass += _tally(tl.where(keys >= bounds.cutoff, masses, 0), ALIGNED)
+            min_p_mass += _own_sums(tl.where(keys >= bounds.cutoff, masses, 0), ALIGNED)
         ends, new_size = places_after(size, inside)
         tl.store(parts.keys + part * parts.room + ends, keys, mask=inside & (ends < parts.room))
         size = new_size
@@ -155,7 +155,7 @@ def measure_part(
 
 
 @triton.jit
-def _tally(values: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+def _own_sums(values: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
     """Adds up those of [n, 32] values that one thread is sure to hold: to [n, 8] if aligned."""
     if ALIGNED:
         values = tl.sum(tl.reshape(values, (values.shape[0], WORD // 4, 4)), 2)

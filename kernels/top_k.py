@@ -94,12 +94,13 @@ def race_top_k(
 def _floor_of_hands(hands: tl.tensor, top_k: tl.tensor) -> tl.tensor:
     """A scalar key that `top_k` hands reach, and few more.
 
-    Only one hand in four is tried: the best or the worst of its four, whichever is likelier to
-    lie near the k-th.
+    Only the best of each four hands is tried. If there are fewer fours than `top_k`, all of those
+    may lie too high, so every other four offers its worst instead.
     """
     HANDS: tl.constexpr = hands.shape[0]
     fours = tl.reshape(hands, (4, HANDS // 4))
-    tried = tl.max(fours, 0) if 8 * top_k <= 3 * HANDS else tl.min(fours, 0)
+    takes_worst = (4 * top_k > HANDS) & (tl.arange(0, HANDS // 4) % 2 == 0)
+    tried = tl.where(takes_worst, tl.min(fours, 0), tl.max(fours, 0))
     # In halves, or a thread would hold more hands than it has registers.
     even, odd = tl.split(tl.reshape(hands, (HANDS // 2, 2)))
     counts = tl.sum((even[:, None] >= tried[None, :]).to(tl.int32), 0)

@@ -33,7 +33,7 @@ RECIPES = {
     TOP_P: _seeded(top_p=0.9),
     "no filter": _seeded(),
     "greedy": _seeded(temperature=0),
-    **{f"top-k {k}": _seeded(top_k=k) for k in (2, 192, 193, 40_000)},
+    **{f"top-k {k}": _seeded(top_k=k) for k in (2, 65, 192, 193, 40_000)},
     "top-k 1000, top-p 0.95": _seeded(top_k=1000, top_p=0.95),
     "top-p 0.999, hot": _seeded(top_p=0.999, temperature=5),
     "top-p 0.1": _seeded(top_p=0.1),

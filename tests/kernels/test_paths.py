@@ -91,6 +91,11 @@ PATHS = {
         {"top_k": 5, "top_p": 0.5},
         lambda t: t.times("_shorten") and t.result("list_words")[-1] <= SMALL.visit,
     ),
+    "short top-k, more than the fours": (
+        EQUAL,
+        {"top_k": SMALL.short_list // 4 + 1},
+        lambda t: t.result("list_words")[-1] <= SMALL.short_list,
+    ),
     "short top-k, sorted row": (np.sort(VARIED), {"top_k": 12}, lambda t: t.times("_shorten") > 2),
     "min-p alone": (
         VARIED,
