@@ -36,6 +36,8 @@ MAX_PHRASE = 1024
 # Top-p aims a little low, so that ten equal logits at p = 0.3 keep three in any precision.
 NUCLEUS_SLACK = 1 - 2.0**-21
 
+DIALECTS = ("transformers", "vllm", "llama.cpp")
+
 _MAX_FORCED_STEP = (1 << 31) - 1
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 
@@ -72,6 +74,14 @@ def _share_above_zero(name: str, value: Any) -> float:
 
 def _seed(name: str, value: Any) -> int | None:
     return None if value is None else integer(name, value, 0, MAX_SEED)
+
+
+def _dialect(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if value not in DIALECTS:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, DIALECTS))}, not {value!r}")
+    return str(value)
 
 
 def _token(name: str, value: Any) -> int:
@@ -158,10 +168,15 @@ def is_greedy(params: "SamplingParams") -> bool:
 
 def _scale(params: "SamplingParams", _: int) -> float:
     """A token's weight is 2 ** ((score - best) * scale)."""
-    if is_greedy(params):
-        return 1.0
     # An infinite scale would make the best token's weight 0 * inf.
-    return float32(min(math.log2(math.e) / float32(params.temperature), _FLOAT32_MAX))
+    return float32(min(math.log2(math.e) / (float32(params.temperature) or 1), _FLOAT32_MAX))
+
+
+def _nucleus_scale(params: "SamplingParams", vocab_size: int) -> float:
+    """The scale at which top-p weighs tokens. Without top-p it is the row's own."""
+    if params.dialect == "llama.cpp" and _nucleus(params, vocab_size) < 1:
+        return float32(math.log2(math.e))
+    return _scale(params, vocab_size)
 
 
 def _top_k(params: "SamplingParams", vocab_size: int) -> int:
@@ -182,7 +197,7 @@ def _min_gap(params: "SamplingParams", _: int) -> float:
     min_p = float32(params.min_p)
     if min_p == 0 or is_greedy(params):
         return -math.inf
-    return float32(params.temperature) * math.log(min_p)
+    return (1 if params.dialect == "llama.cpp" else float32(params.temperature)) * math.log(min_p)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -206,6 +221,7 @@ class SamplingParams(PickledByName):
         top_p: of those, keeps the shortest best-first prefix with this much of the mass.
         min_p: of those, keeps the tokens at least `min_p` times as likely as the best.
         seed: 0 to 2**64 - 1; None takes one from torch's global generator.
+        dialect: whose reading of these applies: "transformers", "vllm" or "llama.cpp".
 
     Mappings may come as dicts or as pairs, and are kept as sorted tuples of pairs.
     """
@@ -286,6 +302,16 @@ class SamplingParams(PickledByName):
     min_p: float = parameter(0.0, _share, Field("f8", _min_gap, "min_gap"), option=Option())
     # Its place is the row's key, which `Sampler` resolves.
     seed: int | None = parameter(None, _seed, option=Option("[default: random]", int))
+    dialect: str = parameter(
+        "transformers",
+        _dialect,
+        # Whether frequency and presence count only the window's tokens since the reset.
+        Field("i8", lambda params, _: params.dialect == "vllm", "counts_new_only"),
+        # Whether top-p takes its share of what min-p has left.
+        Field("i8", lambda params, _: params.dialect == "vllm", "min_p_first"),
+        Field("f8", _nucleus_scale, "nucleus_scale"),
+        option=Option("transformers, vllm or llama.cpp."),
+    )
 
     def __post_init__(self) -> None:
         values = vars(self)

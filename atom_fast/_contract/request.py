@@ -1,11 +1,38 @@
 """What `Sampler` asks of a backend."""
 
+import enum
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+
+MAX_TOP = 1024
+
+
+class Mode(enum.IntEnum):
+    """Which distribution a `Report` describes."""
+
+    RAW = 0  # the softmax of the logits as given
+    SCALED = 1  # the same at the header's `scale`
+    PROCESSED = 2  # what the row draws from
+
+
+class Report(NamedTuple):
+    """Contiguous outputs that describe each row's distribution, in nats.
+
+    Places past the support hold the fill token and -inf. A skipped row has no support, and a
+    log-probability and an entropy of 0. A failed row has fill tokens and NaN throughout, and so
+    has a raw or scaled row with a NaN, a +inf or nothing but -inf among its logits.
+    """
+
+    mode: Mode
+    logprobs: torch.Tensor  # float32 [n], of the drawn token
+    entropy: torch.Tensor  # float32 [n]
+    top_tokens: torch.Tensor  # int64 [n, top], best first, for a top of 0 to MAX_TOP
+    top_logprobs: torch.Tensor  # float32 [n, top]
 
 
 @dataclass(slots=True)
@@ -23,6 +50,7 @@ class Request:
     logprobs: torch.Tensor | None = None  # float32 [n], with any stride; needs `tokens`
     probabilities: torch.Tensor | None = None  # float32 [n, vocab], contiguous
     record: bool = False  # Whether each row appends its token. If not, the rows stay as they are.
+    report: Report | None = None  # needs `tokens`, and goes without `logprobs`
 
 
 class Tables(Protocol):

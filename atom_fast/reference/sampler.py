@@ -33,7 +33,7 @@ def probabilities(
         result[forced[step]] = 1
         return result
 
-    scores = penalized_scores(logits, params, history)
+    scores = penalized_scores(logits, params, history, step)
     scores[~allowed_tokens(len(logits), params, list(history), step, bitmask)] = -np.inf
     if not (scores < np.inf).all():
         raise RowFailure(Status.NOT_FINITE)
@@ -46,20 +46,22 @@ def probabilities(
 
 
 def penalized_scores(
-    logits: NDArray[np.float32], params: SamplingParams, history: Sequence[int]
+    logits: NDArray[np.float32], params: SamplingParams, history: Sequence[int], step: int = 0
 ) -> NDArray[np.float32]:
     """The bias, then the penalties: each a single float32 operation."""
     scores = logits.astype(np.float32)
     repetition = np.float32(params.repetition_penalty)
     seen = history[-params.penalty_window :] if params.penalty_window else history
+    counts = Counter(seen[max(len(seen) - step, 0) :] if params.dialect == "vllm" else seen)
     with np.errstate(all="ignore"):
         for token, bias in params.logit_bias:
             scores[token] += np.float32(bias)
-        for token, count in Counter(seen).items():
+        for token in set(seen):
             score = scores[token]
-            score = score / repetition if score > 0 else score * repetition
-            score -= np.float32(params.frequency_penalty) * np.float32(count)
-            scores[token] = score - np.float32(params.presence_penalty)
+            scores[token] = score / repetition if score > 0 else score * repetition
+        for token, count in counts.items():
+            scores[token] -= np.float32(params.frequency_penalty) * np.float32(count)
+            scores[token] -= np.float32(params.presence_penalty)
     return scores
 
 
@@ -106,15 +108,16 @@ def kept_tokens(
         tokens = tokens[: params.top_k]
 
     ranked = scores[tokens].astype(np.float64)
-    weights = np.exp((ranked - ranked[0]) / temperature)
+    judging_temperature = 1 if params.dialect == "llama.cpp" else temperature
     count = len(tokens)
-    if top_p < 1:
-        mass = np.cumsum(weights)
-        count = int(np.argmax(mass >= top_p * NUCLEUS_SLACK * mass[-1])) + 1
     if min_p > 0:
         # weight >= min_p, asked of the scores, where every backend rounds alike.
-        count = min(count, int(np.sum(ranked >= ranked[0] + temperature * math.log(min_p))))
-    return tokens[:count], weights[:count]
+        count = int(np.sum(ranked >= ranked[0] + judging_temperature * math.log(min_p)))
+    if top_p < 1:
+        judged = ranked[:count] if params.dialect == "vllm" else ranked
+        mass = np.cumsum(np.exp((judged - ranked[0]) / judging_temperature))
+        count = min(count, int(np.argmax(mass >= top_p * NUCLEUS_SLACK * mass[-1])) + 1)
+    return tokens[:count], np.exp((ranked[:count] - ranked[0]) / temperature)
 
 
 def draw(distribution: NDArray[np.float64], seed: int, stream: int, step: int) -> int:

@@ -39,6 +39,9 @@ enum class Status : std::int32_t {
   FIELD(std::int64_t, top_k)            \
   FIELD(double, nucleus)                \
   FIELD(double, min_gap)                \
+  FIELD(std::int64_t, counts_new_only)  \
+  FIELD(std::int64_t, min_p_first)      \
+  FIELD(double, nucleus_scale)          \
   FIELD(std::int64_t, bias_end)         \
   FIELD(std::int64_t, forced_end)       \
   FIELD(std::int64_t, stop_end)         \
