@@ -44,6 +44,18 @@ def kept_scores(words: tl.tensor, scores: tl.tensor, edge: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def list_words_from(row: RowScratch, floor: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """Lists the words that may hold a key from `floor` up, and counts them."""
+    listed = 0
+    for start in tl.range(0, row.words, TILES.words, disable_licm=True):
+        words = dealt_words(row, start, TILES)
+        chosen = make_key(best_scores(row, words), words * WORD) >= floor
+        listed = list_words(row, listed, start, chosen)
+    tl.debug_barrier()  # The words are stored before other threads load them.
+    return listed
+
+
+@triton.jit
 def word_masses(row: RowScratch, words: tl.tensor, softmax: Softmax) -> tl.tensor:
     """Words of any shape -> the float32 mass of all their tokens, kept or not."""
     best = weight(best_scores(row, words), softmax.top, softmax.scale)
@@ -110,9 +122,17 @@ def race_all_words(
 
 
 @triton.jit
-def speed_limits(row: RowScratch, words: tl.tensor, softmax: Softmax, dice: Dice) -> tl.tensor:
-    """[n] words -> [n] speeds that they do not pass, wherever the edge lies."""
-    return word_masses(row, words, softmax) / waits(2 * words, dice) * _SAFETY
+def speed_limits(
+    row: RowScratch, words: tl.tensor, scanned_scale: tl.tensor, softmax: Softmax, dice: Dice
+) -> tl.tensor:
+    """[n] words -> [n] speeds that they do not pass, wherever the edge lies.
+
+    `row.mass` was taken at `scanned_scale`, and is no limit at a higher temperature.
+    """
+    masses = tl.load(row.mass + words, mask=words < row.word_room, other=0.0)
+    masses = tl.where(softmax.scale >= scanned_scale, masses, WORD)
+    best = weight(best_scores(row, words), softmax.top, softmax.scale)
+    return best * masses / waits(2 * words, dice) * _SAFETY
 
 
 @triton.jit

@@ -19,7 +19,10 @@ from atom_fast.kernels.workspace import (
     has_bit,
     int_field,
     load_logits,
+    long_field,
 )
+
+_UNCOUNTED = tl.constexpr(1 << 30)  # In a count: the token was seen before counting began.
 
 
 class Edits(NamedTuple):
@@ -27,6 +30,7 @@ class Edits(NamedTuple):
 
     window: tl.tensor
     entries: tl.tensor
+    first_counted: tl.tensor  # Earlier mentions take only the repetition penalty.
     window_end: tl.tensor
     unbiased_end: tl.tensor
     mentions: tl.tensor
@@ -45,10 +49,12 @@ def read_edits(row: RowScratch, header: tl.tensor, history: tl.tensor, entries: 
     """The three pointers are to one state row."""
     length = int_field(header, "length")
     seen = tl.minimum(int_field(header, "penalty_window"), length)
+    new = tl.minimum(long_field(header, "step"), seen).to(tl.int32)
     unbiased = seen + row.vocab_size % WORD
     return Edits(
         history + length - seen,
         entries,
+        tl.where(int_field(header, "counts_new_only") != 0, seen - new, 0),
         seen,
         unbiased,
         unbiased + int_field(header, "bias_end"),
@@ -93,8 +99,9 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
         live = numbers < edits.unbiased_end
         places, is_open = _places(row, tokens, live)
         # A masked token is not counted, so no penalty can turn its -inf into NaN.
-        counted = is_open & (numbers < edits.window_end)
-        tl.atomic_add(counts + places, 1, mask=counted, sem="relaxed")
+        seen, is_early = is_open & (numbers < edits.window_end), numbers < edits.first_counted
+        tl.atomic_add(counts + places, 1, mask=seen & ~is_early, sem="relaxed")
+        tl.atomic_or(counts + places, _UNCOUNTED, mask=seen & is_early, sem="relaxed")
         tl.store(unpenalized + places, tl.where(is_open, logits, -INF), mask=live)
     if edits.mentions > edits.unbiased_end:
         tl.debug_barrier()  # A biased score is stored over the plain logit.
@@ -114,7 +121,9 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
         scores = tl.load(unpenalized + places, mask=places < edited, other=0.0)
         divided = tl.div_rn(scores, edits.repetition)
         lowered = tl.where(scores > 0, divided, scores * edits.repetition)
-        lowered = lowered - edits.frequency * times.to(tl.float32) - edits.presence
+        counted = times & (_UNCOUNTED - 1)
+        penalized = lowered - edits.frequency * counted.to(tl.float32) - edits.presence
+        lowered = tl.where(counted > 0, penalized, lowered)
         tl.store(row.scores + places, tl.where(times > 0, lowered, scores), mask=places < edited)
     return edited
 

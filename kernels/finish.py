@@ -10,7 +10,7 @@ from atom_fast.kernels.bracket import bracket, whole_mass
 from atom_fast.kernels.draw import race_all_words, race_tokens, race_word
 from atom_fast.kernels.launch import follow_previous_launch
 from atom_fast.kernels.noise import Dice
-from atom_fast.kernels.outcome import Filters, keep_distribution, read_position, report
+from atom_fast.kernels.outcome import Filters, deliver, keep_distribution, read_position
 from atom_fast.kernels.ranking import (
     HIGHEST,
     LOWEST,
@@ -48,20 +48,23 @@ def finish(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`report` describes the tables and outputs."""
+    """`deliver` describes the tables and outputs."""
     follow_previous_launch(OVERLAP)
     row = open_row(batch, tl.program_id(0), ALIGNED)
     position = read_position(row)
     outcome, token = int_field(row.plan, "verdict"), int_field(row.plan, "forced")
     top_k, nucleus = int_field(row.plan, "top_k"), double_field(row.plan, "nucleus")
     scale, gap = double_field(row.plan, "scale").to(tl.float32), double_field(row.plan, "min_gap")
+    nucleus_scale = double_field(row.plan, "nucleus_scale").to(tl.float32)
+    min_p_first = int_field(row.plan, "min_p_first") != 0
     hands = deal(row, TILES)
     logprob = 0.0
     if outcome == DRAW:
         best = tl.max(hands.keys)
         tl.store(row.plan + field("top"), best)
         softmax = Softmax(key_score(best), scale)
-        filters = Filters(top_k, nucleus, min_p_floor(softmax.top, gap))
+        cutoff = min_p_floor(softmax.top, gap)
+        filters = Filters(top_k, nucleus, cutoff, min_p_first, Softmax(softmax.top, nucleus_scale))
         is_short = (top_k > 0) & (top_k <= TILES.short_top_k)
         if softmax.top == INF:
             outcome = failure("NOT_FINITE")
@@ -69,14 +72,14 @@ def finish(
             outcome = failure("NO_ALLOWED_TOKEN")
         elif top_k == 1:
             outcome, token = FORCED, _best_token(row, key_token(best) // WORD)
-        elif is_short | ((top_k == 0) & (nucleus == 1) & (filters.cutoff == LOWEST)):
+        elif is_short | ((top_k == 0) & (nucleus == 1) & (cutoff == LOWEST)):
             token, logprob = _draw(row, hands, filters, softmax, position.dice, TILES)
         else:
             outcome = WIDE
-            _plan_split(row, filters, softmax, part_room, TILES)
+            _plan_split(row, filters, part_room, TILES)
     tl.store(row.plan + field("outcome"), outcome)
     if outcome != WIDE:
-        report(row, tables, outputs, position, outcome, token, logprob)
+        deliver(row, tables, outputs, position, outcome, token, logprob)
 
 
 @triton.jit
@@ -108,19 +111,17 @@ def _draw(
 
 @triton.jit
 def _plan_split(
-    row: RowScratch,
-    filters: Filters,
-    softmax: Softmax,
-    part_room: tl.tensor,
-    TILES: tl.constexpr,
+    row: RowScratch, filters: Filters, part_room: tl.tensor, TILES: tl.constexpr
 ) -> None:
     """Leaves the first filter's target and bracket in the plan."""
-    whole = whole_mass(row, softmax, TILES.words)
+    whole = whole_mass(row, filters.softmax, TILES.words)
     by_mass = filters.top_k == 0
     target = tl.where(by_mass, share(whole, filters.nucleus), filters.top_k)
     floor, ceiling = filters.cutoff, filters.cutoff
-    if ~by_mass | (filters.nucleus < 1):
-        floor, ceiling = bracket(row, by_mass, target, whole, softmax, TILES)
+    if by_mass & (filters.nucleus < 1) & filters.min_p_first & (filters.cutoff > LOWEST):
+        ceiling = tl.full((), HIGHEST, tl.int64)  # The target is not known until these are weighed.
+    elif ~by_mass | (filters.nucleus < 1):
+        floor, ceiling = bracket(row, by_mass, target, whole, filters.softmax, TILES)
         # With all k keys listed, the nucleus is found among them too.
         if ~by_mass & (filters.nucleus < 1) & (4 * filters.top_k <= TILES.parts * part_room):
             ceiling = tl.full((), HIGHEST, tl.int64)

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.bracket import above_all, bracket
-from atom_fast.kernels.draw import race_limited_words, race_tokens
+from atom_fast.kernels.draw import kept_scores, list_words_from, race_limited_words, race_tokens
 from atom_fast.kernels.launch import follow_previous_launch
-from atom_fast.kernels.outcome import keep_distribution, read_position, report
-from atom_fast.kernels.ranking import LOWEST, Softmax, share
+from atom_fast.kernels.outcome import deliver, keep_distribution, needs_total, read_position
+from atom_fast.kernels.ranking import LOWEST, Softmax, fixed, share, weight
 from atom_fast.kernels.selection import Lists, select
 from atom_fast.kernels.split import (
     Bounds,
@@ -23,6 +23,7 @@ from atom_fast.kernels.workspace import (
     RowScratch,
     double_field,
     int_field,
+    listed_words,
     long_field,
     open_row,
 )
@@ -40,20 +41,22 @@ def finish_wide(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`report` describes the tables and outputs."""
+    """`deliver` describes the tables and outputs."""
     follow_previous_launch(OVERLAP)
     row = open_row(batch, tl.program_id(0), ALIGNED)
     if int_field(row.plan, "outcome") == WIDE:
-        softmax, parts = read_softmax(row), open_parts(row, part_room, TILES)
-        edge, total = _find_edge(row, parts, softmax, TILES)
-        cutoff = read_bounds(row).cutoff
+        parts = open_parts(row, part_room, TILES)
+        edge, total = _find_edge(row, parts, read_softmax(row, "nucleus_scale"), TILES)
+        cutoff, softmax = read_bounds(row).cutoff, read_softmax(row, "scale")
         if cutoff > edge:
             edge, total = cutoff, _tally(parts.min_p_mass, TILES)
+        if needs_total(outputs) & (softmax.scale != read_softmax(row, "nucleus_scale").scale):
+            total = _mass_from(row, edge, softmax, TILES)
         position = read_position(row)
         leader = race_limited_words(row, edge, softmax, position.dice, TILES)
         token, score = race_tokens(leader, softmax, position.dice)
         logprob = keep_distribution(row, edge, total, score, softmax)
-        report(row, tables, outputs, position, tl.full((), DRAW, tl.int32), token, logprob)
+        deliver(row, tables, outputs, position, tl.full((), DRAW, tl.int32), token, logprob)
 
 
 @triton.jit
@@ -75,6 +78,9 @@ def _find_edge(
     searching = ~by_mass | (double_field(row.plan, "nucleus") < 1)
     guessed = True
     intact = True
+    if by_mass & _is_cut_first(row, low):
+        target = share(_tally(parts.min_p_mass, TILES), double_field(row.plan, "nucleus"))
+        guessed = False
     # Out of a `while`, Triton 3.6 hoists more than the registers hold.
     for _ in tl.range(2 * _MOST_TURNS, disable_licm=True):
         if searching:
@@ -89,6 +95,8 @@ def _find_edge(
                 spare = starts + tl.where(intact, parts.room // 2, 0)
                 lists = Lists(starts, sizes, count, mass)
                 low, total = select(lists, spare, row.lists, by_mass, target, softmax, TILES)
+                if ~by_mass & _is_cut_first(row, low):
+                    total = _tally(parts.min_p_mass, TILES)
                 nucleus = double_field(row.plan, "nucleus")
                 searching = ~by_mass & (nucleus < 1)
                 by_mass = True
@@ -115,6 +123,25 @@ def _find_edge(
                     measure_part(row, parts, part, trial, softmax, False, TILES)
             tl.debug_barrier()  # A turn's loads and stores all come before the next one's.
     return low, total
+
+
+@triton.jit
+def _is_cut_first(row: RowScratch, edge: tl.tensor) -> tl.tensor:
+    """Whether top-p takes its share of what min-p leaves, and that is less than from `edge` up."""
+    return (int_field(row.plan, "min_p_first") != 0) & (read_bounds(row).cutoff > edge)
+
+
+@triton.jit
+def _mass_from(
+    row: RowScratch, edge: tl.tensor, softmax: Softmax, TILES: tl.constexpr
+) -> tl.tensor:
+    """The fixed-point mass of the keys from `edge` up. This program reads their words by itself."""
+    listed, total = list_words_from(row, edge, TILES), tl.full((), 0, tl.int64)
+    for start in tl.range(0, listed, TILES.visit // 2, disable_licm=True):
+        words, scores = listed_words(row, listed, start, TILES.visit // 2)
+        total += tl.sum(fixed(weight(kept_scores(words, scores, edge), softmax.top, softmax.scale)))
+    tl.debug_barrier()  # The words are loaded before the race lists its own.
+    return total
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.noise import Dice
-from atom_fast.kernels.ranking import UNIT, Softmax
+from atom_fast.kernels.ranking import LN_2, UNIT, Softmax
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
@@ -18,13 +18,13 @@ from atom_fast.kernels.workspace import (
     long_field,
 )
 
-_LN_2 = tl.constexpr(0.6931471805599453)
-
 
 class Filters(NamedTuple):
     top_k: tl.tensor  # 0 for none
     nucleus: tl.tensor  # 1 for none
     cutoff: tl.tensor  # the lowest key that min-p keeps
+    min_p_first: tl.tensor
+    softmax: Softmax  # by which top-p weighs tokens
 
 
 class Position(NamedTuple):
@@ -54,11 +54,18 @@ def keep_distribution(
     """Leaves the edge and the kept mass in the plan. Returns the log-probability of `score`."""
     tl.store(row.plan + field("edge"), edge)
     tl.store(row.plan + field("total"), total)
-    return (score - softmax.top) * softmax.scale * _LN_2 - tl.log(total.to(tl.float32) / UNIT)
+    return (score - softmax.top) * softmax.scale * LN_2 - tl.log(total.to(tl.float32) / UNIT)
 
 
 @triton.jit
-def report(
+def needs_total(outputs: tl.tuple) -> tl.tensor:
+    """Whether the kept mass is used: for a log-probability, or for `probabilities`."""
+    _, out_stride, _, logprobs_stride = outputs
+    return (logprobs_stride >= 0) | (out_stride < 0)
+
+
+@triton.jit
+def deliver(
     row: RowScratch,
     tables: tl.tuple,
     outputs: tl.tuple,

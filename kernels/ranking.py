@@ -23,6 +23,7 @@ NO_KEY = tl.constexpr(LOWEST.value - 1)  # A score of -inf.
 # Masses are summed as integers, which is exact in any order. A weight is at most 1, and 2^20 of
 # them must fit in an int64.
 UNIT = tl.constexpr(2.0**42)
+LN_2 = tl.constexpr(0.6931471805599453)
 
 
 class Softmax(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from atom_fast._contract.request import Request, Tables
+from atom_fast._contract.request import Report, Request, Tables
 from atom_fast.kernels.launch import INTERPRETED, Kernel, address
 from atom_fast.kernels.sizes import Sizes, Tiles, scratch_sizes
 from atom_fast.kernels.variants import Variant, variant
@@ -106,7 +106,17 @@ class TritonBackend:
             tiles = self._scan_tiles()
             distribution = address(request.probabilities)
             step.kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
+        if request.report is not None:
+            self._report(request.report, step, batch, stream)
         return True  # Only the device knows.
+
+    def _report(self, report: Report, step: _Step, batch: tuple[object, ...], stream: int) -> None:
+        (rows, top), tiles, mode = report.top_tokens.shape, self._scan_tiles(), int(report.mode)
+        tops = (report.top_tokens, report.top_logprobs)
+        places = tuple(map(address, tops)) if top else (step.no_tokens[0], address(report.entropy))
+        outputs = (mode, address(report.logprobs), address(report.entropy), *places, top)
+        step.kernels.survey.launch(rows * tiles, stream, batch, mode, tiles)
+        step.kernels.describe.launch(rows, stream, batch, outputs, tiles, self._fill_token)
 
     def _plan_anew(self, shape: _Shape, stream: int) -> _Step:
         state, size = self._state, self._scratch_size(shape.rows)

@@ -39,7 +39,7 @@ def scan(
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
     live = words < row.word_room
     top_k = int_field(row.plan, "top_k")
-    scale = double_field(row.plan, "scale").to(tl.float32)
+    scale = double_field(row.plan, "nucleus_scale").to(tl.float32)
     if int_field(row.plan, "verdict") == DRAW:
         allowed = tl.load(row.allowed + words, mask=live, other=0)
         edited = tl.load(row.edited + words, mask=live & row.has_edits, other=0)

@@ -67,14 +67,14 @@ def open_parts(row: RowScratch, room: tl.tensor, TILES: tl.constexpr) -> Parts:
 
 
 @triton.jit
-def read_softmax(row: RowScratch) -> Softmax:
-    scale = double_field(row.plan, "scale").to(tl.float32)
+def read_softmax(row: RowScratch, SCALE: tl.constexpr) -> Softmax:
+    scale = double_field(row.plan, SCALE).to(tl.float32)
     return Softmax(key_score(long_field(row.plan, "top")), scale)
 
 
 @triton.jit
 def read_bounds(row: RowScratch) -> Bounds:
-    cutoff = min_p_floor(read_softmax(row).top, double_field(row.plan, "min_gap"))
+    cutoff = min_p_floor(key_score(long_field(row.plan, "top")), double_field(row.plan, "min_gap"))
     return Bounds(long_field(row.plan, "floor"), long_field(row.plan, "ceiling"), cutoff)
 
 
@@ -91,10 +91,11 @@ def split(
     index, part = tl.program_id(0) // TILES.parts, tl.program_id(0) % TILES.parts
     row = open_row(batch, index, ALIGNED)
     if int_field(row.plan, "outcome") == WIDE:
-        bounds, softmax, dice = read_bounds(row), read_softmax(row), read_dice(row)
+        bounds, dice = read_bounds(row), read_dice(row)
+        softmax, drawing = read_softmax(row, "nucleus_scale"), read_softmax(row, "scale")
         for start in range(0, _part_size(row, TILES), TILES.part_words):
             words = _part_words(part, start + tl.arange(0, TILES.part_words), TILES)
-            limits = speed_limits(row, words, softmax, dice)
+            limits = speed_limits(row, words, softmax.scale, drawing, dice)
             tl.debug_barrier()  # Threads may share a word, and all must load its mass first.
             tl.store(row.mass + words, limits, mask=words < row.words)
         measure_part(row, open_parts(row, part_room, TILES), part, bounds, softmax, ALIGNED, TILES)

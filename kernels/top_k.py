@@ -13,7 +13,7 @@ import triton.language as tl
 from atom_fast.kernels.draw import Leader, race_listed_words, race_tile
 from atom_fast.kernels.noise import Dice
 from atom_fast.kernels.outcome import Filters
-from atom_fast.kernels.ranking import LOWEST, NO_KEY, Softmax, make_key, share, token_keys
+from atom_fast.kernels.ranking import LOWEST, NO_KEY, Softmax, key_mass, make_key, share, token_keys
 from atom_fast.kernels.shortlist import append, rank
 from atom_fast.kernels.workspace import (
     INF,
@@ -58,7 +58,7 @@ def race_top_k(
 ) -> tuple[Leader, tl.tensor, tl.tensor]:
     """Returns the winning word, and the edge and the kept mass as scalars."""
     VISIT: tl.constexpr = TILES.visit
-    floor = _floor_of_hands(hands.keys, filters.top_k)
+    floor = floor_of_hands(hands.keys, filters.top_k)
     listed = 0
     for start in tl.range(0, row.words, TILES.words, disable_licm=True):
         dealt, bests = dealt_words(row, start, TILES), hands.first_bests
@@ -71,18 +71,19 @@ def race_top_k(
     count = 0
     for start in tl.range(0, listed, VISIT, disable_licm=True):
         words, scores = listed_words(row, listed, start, VISIT)
-        count = append(row.lists, count, token_keys(words, scores), floor, softmax)
+        count = append(row.lists, count, token_keys(words, scores), floor, filters.softmax)
         tl.debug_barrier()  # The keys are stored before other threads load them.
         while count > TILES.short_list:
-            floor, count = _shorten(row.lists, count, filters.top_k, softmax, TILES)
+            floor, count = shorten(row.lists, count, filters.top_k, filters.softmax, TILES)
 
     keys, counts, masses = rank(row.lists, count, 1, TILES)
     reached = counts >= filters.top_k
     if filters.nucleus < 1:
-        mass = tl.max(tl.where(counts <= filters.top_k, masses, 0))
+        judged = (counts <= filters.top_k) & ((keys >= filters.cutoff) | ~filters.min_p_first)
+        mass = tl.max(tl.where(judged, masses, 0))
         reached |= masses >= share(mass, filters.nucleus)
     edge = tl.maximum(tl.max(tl.where(reached, keys, NO_KEY)), filters.cutoff)
-    total = tl.max(tl.where(keys >= edge, masses, 0))
+    total = tl.sum(tl.where(keys >= edge, key_mass(keys, softmax), 0))
 
     # The last tile of words is still in registers, and usually there is no other.
     leader = race_tile(words, scores, edge, softmax, dice)
@@ -91,7 +92,7 @@ def race_top_k(
 
 
 @triton.jit
-def _floor_of_hands(hands: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+def floor_of_hands(hands: tl.tensor, top_k: tl.tensor) -> tl.tensor:
     """A scalar key that `top_k` hands reach, and few more.
 
     Only the best of each four hands is tried. If there are fewer fours than `top_k`, all of those
@@ -109,7 +110,7 @@ def _floor_of_hands(hands: tl.tensor, top_k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _shorten(
+def shorten(
     shortlist: tl.tensor, count: tl.tensor, top_k: tl.tensor, softmax: Softmax, TILES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Raises the floor to the k-th best of an even sample. Returns it and the new length."""

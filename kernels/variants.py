@@ -10,6 +10,7 @@ from atom_fast.kernels.finish_wide import finish_wide
 from atom_fast.kernels.launch import Argument, Kernel
 from atom_fast.kernels.prepare import prepare
 from atom_fast.kernels.probabilities import probabilities
+from atom_fast.kernels.report import describe, survey
 from atom_fast.kernels.scan import scan
 from atom_fast.kernels.sizes import ROOM_MULTIPLE
 from atom_fast.kernels.sizes import Tiles as Tiles
@@ -25,6 +26,8 @@ class Variant(NamedTuple):
     split: Kernel
     finish_wide: Kernel
     probabilities: Kernel
+    survey: Kernel
+    describe: Kernel
 
 
 _INT32 = (
@@ -34,15 +37,18 @@ _INT32 = (
     "history_limit",
     "entry_stride",
     "part_room",
+    "mode",
+    "fill_token",
 )
 _ARGUMENTS: dict[str, Argument | list[Argument]] = {
     **dict.fromkeys(_INT32, Argument("i32")),
     **dict.fromkeys(("histories", "entry_table", "permitted"), Argument("*i32")),
     "headers": Argument("*i64"),
     "distribution": Argument("*fp32"),
-    # As `prepare` and `outcome.report` unpack them.
+    # As `prepare`, `outcome.deliver` and `describe` unpack them.
     "inputs": [Argument(each) for each in ("*i32", "i64", "i32", "*i64", "i32")],
     "tables": [Argument(each) for each in ("*i64", "*i32", "i32", "*i32", "i32", "i32")],
+    "report": [Argument(each) for each in ("i32", "*fp32", "*fp32", "*i64", "*fp32", "i32")],
     "outputs": [Argument(each) for each in ("*i64", "i64", "*fp32", "i64")],
 }
 
@@ -62,14 +68,18 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
     ]
     arguments = {**_ARGUMENTS, "batch": batch}
     constants = {"ALIGNED": aligned, "TILES": tiles}
-    return Variant(
+    kernels = Variant(
         Kernel(prepare, arguments, constants, tiles.prepare_warps),
         Kernel(scan, arguments, constants, tiles.scan_warps),
         Kernel(finish, arguments, constants, tiles.finish_warps),
         Kernel(split, arguments, constants, tiles.split_warps),
-        # It reads too few logits to be worth compiling twice.
-        variant(dtype, False, tiles, device_index).finish_wide
-        if aligned
-        else Kernel(finish_wide, arguments, constants, tiles.finish_warps),
+        Kernel(finish_wide, arguments, constants, tiles.finish_warps),
         Kernel(probabilities, arguments, constants, tiles.scan_warps),
+        Kernel(survey, arguments, constants, tiles.split_warps),
+        Kernel(describe, arguments, constants, tiles.finish_warps),
     )
+    if not aligned:
+        return kernels
+    # These read too few logits to be worth compiling twice.
+    general = variant(dtype, False, tiles, device_index)
+    return kernels._replace(finish_wide=general.finish_wide, describe=general.describe)

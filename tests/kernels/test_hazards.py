@@ -22,13 +22,13 @@ pytestmark = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's 
 
 @functools.cache
 def busy_batch():
-    """The records of `probabilities` and a step."""
+    """The records of `probabilities`, a step, and one with log-probabilities."""
     edits = {"frequency_penalty": 0.5, "ban_window": 3, "logit_bias": {70: 1}}
     params = [
         Params(seed=1, top_k=50, top_p=0.8, **edits),
         Params(seed=2, top_k=1500, top_p=0.1, temperature=50),
         Params(seed=3, top_k=20, top_p=0.6, mask_ranges=[(200, SIZE - 1)]),
-        Params(forced={0: 7}),
+        Params(forced={0: 7}, top_p=0.1, temperature=2, dialect="llama.cpp"),
         Params(mask_ranges=[(0, SIZE - 1)]),
     ]
     logits, slots = torch.from_numpy(VARIED).expand(7, -1), torch.tensor([2, -1, 0, 4, 1, -1, 3])
@@ -41,12 +41,16 @@ def busy_batch():
             rows.probabilities(logits[:3], bitmask[:3], slots=slots[:3])
         with recorded() as step:
             rows.step(logits, bitmask, slots=slots, logprobs_out=torch.zeros(7))
-    return shares, step
+        with recorded() as report:
+            rows.step_with_logprobs(logits[:1], slots=slots[:1], top=30)
+        with recorded() as dialect:
+            rows.step(logits[:1], slots=slots[6:], logprobs_out=torch.zeros(1))
+    return shares, step, report, dialect
 
 
 def test_a_batch_has_no_hazard_and_removing_any_barrier_makes_one():
     records = busy_batch()
-    assert [record.hazards() for record in records] == [set(), set()]
+    assert [record.hazards() for record in records] == [set()] * len(records)
     sources = (path.read_text() for path in Path(sampler.__file__).parent.glob("*.py"))
     barriers = set().union(*(record.barriers() for record in records))
     assert len(barriers) == sum(text.count("tl.debug_barrier()") for text in sources)

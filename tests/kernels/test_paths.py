@@ -33,6 +33,7 @@ NO_MARGIN, CRAMPED = replace(SMALL, deviations=0.0), replace(SMALL, part_keys=16
 SIZE = 2011
 VARIED = scrambled(1, SIZE)[0].numpy()
 HISTORY = [*np.argsort(-VARIED)[:40].tolist() * 2, *range(64, 96), SIZE - 1, 64, 65]
+VLLM = {"dialect": "vllm", "presence_penalty": 0.3}
 EQUAL = np.zeros(SIZE, np.float32)
 TIED = np.where(np.isin(np.arange(SIZE), [1500, 70, 900]), 9, VARIED).astype(np.float32)
 
@@ -89,14 +90,14 @@ PATHS = {
     "short top-k, all tied": (
         EQUAL,
         {"top_k": 5, "top_p": 0.5},
-        lambda t: t.times("_shorten") and t.result("list_words")[-1] <= SMALL.visit,
+        lambda t: t.times("shorten") and t.result("list_words")[-1] <= SMALL.visit,
     ),
     "short top-k, more than the fours": (
         EQUAL,
         {"top_k": SMALL.short_list // 4 + 1},
         lambda t: t.result("list_words")[-1] <= SMALL.short_list,
     ),
-    "short top-k, sorted row": (np.sort(VARIED), {"top_k": 12}, lambda t: t.times("_shorten") > 2),
+    "short top-k, sorted row": (np.sort(VARIED), {"top_k": 12}, lambda t: t.times("shorten") > 2),
     "min-p alone": (
         VARIED,
         {"min_p": 0.3},
@@ -155,6 +156,37 @@ PATHS = {
         {"top_k": 1000},
         lambda t: 0 < t.extra_passes() <= 37,
         CRAMPED,
+    ),
+    "vllm, short top-k": (
+        VARIED,
+        {"top_k": 20, "top_p": 0.7, "min_p": 0.6, "repetition_penalty": 1.1, **VLLM},
+        lambda t: t.times("race_top_k"),
+    ),
+    "vllm, top-p of what min-p left": (
+        VARIED,
+        {"top_p": 0.7, "min_p": 0.3, **VLLM},
+        lambda t: t.times("select") and not t.times("bracket"),
+    ),
+    "vllm, min-p leaves too many to list": (
+        VARIED,
+        {"top_p": 0.2, "min_p": 0.3, **VLLM},
+        lambda t: t.times("bracket") == 1 and t.extra_passes(),
+        CRAMPED,
+    ),
+    "vllm, long top-k": (
+        VARIED,
+        {"top_k": 300, "top_p": 0.7, "min_p": 0.6, **VLLM},
+        lambda t: t.result("_is_cut_first")[1],
+    ),
+    "llama.cpp, short top-k": (
+        VARIED,
+        {"top_k": 20, "top_p": 0.7, "temperature": 0.1, "dialect": "llama.cpp"},
+        lambda t: t.times("race_top_k"),
+    ),
+    "llama.cpp, hot top-p": (
+        VARIED,
+        {"top_p": 0.3, "temperature": 4, "dialect": "llama.cpp"},
+        lambda t: t.times("_mass_from") and t.rivals(),
     ),
     "edits in the mass": (
         VARIED,
