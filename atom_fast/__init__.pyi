@@ -23,6 +23,7 @@ from .grammar import GrammarSampler as GrammarSampler
 from .grammar import Matcher as Matcher
 from .grammar import Vocabulary as Vocabulary
 from .interventions import Intervention as Intervention
+from .sampling import Draws as Draws
 from .sampling import Sampler as Sampler
 from .sampling import SamplingError as SamplingError
 from .sampling import SamplingParams as SamplingParams

@@ -33,16 +33,27 @@ def probabilities(
         result[forced[step]] = 1
         return result
 
+    scores = masked_scores(logits, params, history, step, bitmask)
+    tokens, weights = kept_tokens(scores, params)
+    result[tokens] = weights / weights.sum()
+    return result
+
+
+def masked_scores(
+    logits: NDArray[np.float32],
+    params: SamplingParams,
+    history: Sequence[int],
+    step: int,
+    bitmask: NDArray[np.int32] | None,
+) -> NDArray[np.float32]:
+    """What the filters rank, with -inf for a masked token. Raises RowFailure if they cannot."""
     scores = penalized_scores(logits, params, history, step)
     scores[~allowed_tokens(len(logits), params, list(history), step, bitmask)] = -np.inf
     if not (scores < np.inf).all():
         raise RowFailure(Status.NOT_FINITE)
     if (scores == -np.inf).all():
         raise RowFailure(Status.NO_ALLOWED_TOKEN)
-
-    tokens, weights = kept_tokens(scores, params)
-    result[tokens] = weights / weights.sum()
-    return result
+    return scores
 
 
 def penalized_scores(

@@ -1,3 +1,4 @@
+from ._draws import Draws as Draws
 from ._errors import SamplingError as SamplingError
 from ._errors import Status as Status
 from ._sample import sample as sample

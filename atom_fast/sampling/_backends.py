@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from atom_fast._base.bitmask import WORD
 from atom_fast._base.errors import Status
 from atom_fast._base.tensors import LOGIT_TYPES
 from atom_fast._contract.layout import HEADER
-from atom_fast._contract.request import Backend, Request
+from atom_fast._contract.request import Backend, Report, Request
 from atom_fast.reference import sampler as reference
+from atom_fast.reference.report import Ranking, ranking
 from atom_fast.sampling._row_state import RowState
 
 
@@ -83,10 +85,13 @@ class ReferenceBackend:
         for index, row in enumerate(rows):
             token, logprob = self._fill_token, 0.0
             distribution = (np.arange(state.vocab_size) == token).astype(np.float64)
+            ranked = None
             try:
                 if row >= 0:
                     distribution, token = self._draw(request, index, row)
                     logprob = math.log(distribution[token])
+                    if request.report is not None:
+                        ranked = ranking(request.report.mode, *self._inputs(request, index, row))
                     if request.record:
                         self._record(row, token)
             except reference.RowFailure as failure:
@@ -99,7 +104,24 @@ class ReferenceBackend:
                 if output is not None:
                     # Through NumPy, which unlike torch may write to a tensor of inference mode.
                     output.detach().numpy()[index] = value
+            if request.report is not None:
+                self._report(request.report, index, token, ranked, skipped=row < 0)
         return True
+
+    def _report(
+        self, report: Report, index: int, token: int, ranked: Ranking | None, *, skipped: bool
+    ) -> None:
+        logprobs, entropy, top_tokens, top_logprobs = (each.detach().numpy() for each in report[1:])
+        top_tokens[index] = self._fill_token
+        top_logprobs[index] = -math.inf if skipped or ranked else math.nan
+        if ranked is None:
+            logprobs[index] = entropy[index] = 0 if skipped else math.nan
+            return
+        listed = min(top_tokens.shape[1], len(ranked.tokens))
+        with np.errstate(over="ignore"):  # Below the range of a float32 is -inf.
+            logprobs[index], entropy[index] = ranked.logprob(token), ranked.entropy()
+            top_tokens[index, :listed] = ranked.tokens[:listed]
+            top_logprobs[index, :listed] = ranked.logprobs[:listed]
 
     def _draw(self, request: Request, index: int, row: int) -> tuple[NDArray[np.float64], int]:
         state = self._state
@@ -107,14 +129,20 @@ class ReferenceBackend:
         if request.record and header["length"] >= state.history_capacity:
             raise reference.RowFailure(Status.HISTORY_FULL)
         seed, stream, step = (int(header[name]) for name in ("seed", "stream", "step"))
-        distribution = reference.probabilities(
+        distribution = reference.probabilities(*self._inputs(request, index, row))
+        return distribution, reference.draw(distribution, seed, stream, step)
+
+    def _inputs(self, request: Request, index: int, row: int) -> tuple[Any, ...]:
+        """The row's logits, parameters, history, step and bitmask."""
+        state = self._state
+        header = state.headers()[row]
+        return (
             request.logits[index].float().numpy(force=True),
             state.params[row],
             state.history[row, : header["length"]].tolist(),
-            step,
+            int(header["step"]),
             None if request.bitmask is None else request.bitmask[index].numpy(),
         )
-        return distribution, reference.draw(distribution, seed, stream, step)
 
     def _record(self, row: int, token: int) -> None:
         header = self._state.headers()[row]
@@ -135,13 +163,21 @@ class ThroughHost:
     def run(self, request: Request) -> bool:
         given = {name: getattr(request, name) for name in (*self._INPUTS, *self._OUTPUTS)}
         copies = {
-            name: tensor.detach().cpu()
-            if name in self._INPUTS
-            else tensor.new_empty(tensor.shape, device="cpu")
+            name: tensor.detach().cpu() if name in self._INPUTS else _blank_on_host(tensor)
             for name, tensor in given.items()
             if tensor is not None
         }
-        failed = self._backend.run(dataclasses.replace(request, **copies))
+        on_host = dataclasses.replace(request, **copies)
+        if request.report is not None:
+            on_host.report = Report(request.report.mode, *map(_blank_on_host, request.report[1:]))
+        failed = self._backend.run(on_host)
         for name in copies.keys() & self._OUTPUTS:
             given[name].detach().copy_(copies[name])
+        if request.report is not None and on_host.report is not None:
+            for wanted, written in zip(request.report[1:], on_host.report[1:], strict=True):
+                wanted.detach().copy_(written)
         return failed
+
+
+def _blank_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.shape, device="cpu")

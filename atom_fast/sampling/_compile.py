@@ -14,6 +14,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from atom_fast._contract.request import MAX_TOP
+from atom_fast.sampling._draws import Draws
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -54,8 +57,39 @@ def sampler_step(
     )
 
 
+def fits_the_report(top: object, mode: object, out: object) -> bool:
+    is_whole = isinstance(out, Draws) and all(isinstance(each, torch.Tensor) for each in out)
+    is_count = type(top) is int and 0 <= top <= MAX_TOP
+    return is_count and isinstance(mode, str) and (out is None or is_whole)
+
+
+@torch.library.custom_op(
+    "atom_fast::sampler_step_with_logprobs",
+    mutates_args=("handle", *Draws._fields),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+def sampler_step_with_logprobs(
+    handle: torch.Tensor,
+    logits: torch.Tensor,
+    bitmask: torch.Tensor | None,
+    slots: torch.Tensor | None,
+    top: int,
+    mode_name: str,  # torch's functionalisation has a `mode` of its own.
+    tokens: torch.Tensor,
+    logprobs: torch.Tensor,
+    entropy: torch.Tensor,
+    top_tokens: torch.Tensor,
+    top_logprobs: torch.Tensor,
+) -> None:
+    out = Draws(tokens, logprobs, entropy, top_tokens, top_logprobs)
+    _SAMPLERS[int(handle)]._eager_step_with_logprobs(
+        logits, bitmask, slots=slots, top=top, mode=mode_name, out=out
+    )
+
+
 @sampler_step.register_fake
-def _(*arguments: torch.Tensor | None) -> None:
+@sampler_step_with_logprobs.register_fake
+def _(*arguments: object) -> None:
     """It makes no tensor, and its arguments are checked when it runs."""
 
 

@@ -9,6 +9,7 @@ from atom_fast._base.errors import Status as Status
 from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledError
 from atom_fast._base.workers import SentAsCopy
+from atom_fast.sampling._draws import Draws
 
 _CAUSES = {
     Status.NO_ALLOWED_TOKEN: "no allowed token: every one is masked or has a score of -inf",
@@ -25,9 +26,11 @@ class SamplingError(PickledError, SentAsCopy):
     Attributes:
         causes: state row -> what went wrong there.
         tokens: from a strict step, every row's token, with `fill_token` for those that failed.
+        draws: from a strict `step_with_logprobs`, what it would have returned. Otherwise None.
         completions: from `generate`, what every row made. Otherwise None.
     """
 
+    draws: Draws | None = None
     completions: list[Any] | None = None
 
     def __init__(
@@ -41,7 +44,9 @@ class SamplingError(PickledError, SentAsCopy):
         self.tokens = tokens
 
 
-def error_from_status(status: Sequence[int], tokens: torch.Tensor | None) -> SamplingError:
+def error_from_status(
+    status: Sequence[int], tokens: torch.Tensor | None, draws: Draws | None = None
+) -> SamplingError:
     """`status` has a code for each row, then one for a bad slot or a row since replaced."""
     *codes, rowless = status
     causes = {row: _CAUSES[Status(code)] for row, code in enumerate(codes) if code}
@@ -50,4 +55,7 @@ def error_from_status(status: Sequence[int], tokens: torch.Tensor | None) -> Sam
         parts.append(f"slots held a value outside -1 to {len(codes) - 1}")
     elif rowless:
         parts.append(f"a row that has since been replaced: {_CAUSES[Status(rowless)]}")
-    return SamplingError("; ".join(parts), causes, tokens)
+    error = SamplingError("; ".join(parts), causes, tokens)
+    if draws is not None:
+        error.draws = draws
+    return error

@@ -21,7 +21,7 @@ from atom_fast._base.tensors import LOGIT_TYPES, check_tensor, resolve_device
 from atom_fast._contract.layout import pack
 from atom_fast._contract.params import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB, checked_params
 from atom_fast._contract.params import SamplingParams as SamplingParams
-from atom_fast._contract.request import Request
+from atom_fast._contract.request import MAX_TOP, Report, Request
 from atom_fast.kernels.backends import choose_backend
 from atom_fast.sampling._arguments import (
     check_host_slots,
@@ -33,7 +33,22 @@ from atom_fast.sampling._arguments import (
     token_ids,
 )
 from atom_fast.sampling._backends import new_backend
-from atom_fast.sampling._compile import fits_the_operation, new_handle, outside_graphs, sampler_step
+from atom_fast.sampling._compile import (
+    fits_the_operation,
+    fits_the_report,
+    new_handle,
+    outside_graphs,
+    sampler_step,
+    sampler_step_with_logprobs,
+)
+from atom_fast.sampling._draws import (
+    Draws,
+    check_draws,
+    checked_mode,
+    contiguous_stand_ins,
+    copy_draws,
+    new_draws,
+)
 from atom_fast.sampling._errors import error_from_status
 from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._rows import RowValues, loaded_rows, new_rows, resolve_seed, saved_state
@@ -157,6 +172,64 @@ class Sampler(PickledByName):
 
     _eager_step = step
     _untraced_step = outside_graphs(step)
+
+    def step_with_logprobs(
+        self,
+        logits: torch.Tensor,
+        bitmask: torch.Tensor | None = None,
+        *,
+        slots: torch.Tensor | None = None,
+        top: int = 0,
+        mode: str = "raw",
+        out: Draws | None = None,
+    ) -> Draws:
+        """Does what `step` does, and reports log-probabilities and entropy with the tokens.
+
+        A skipped row has a log-probability and an entropy of 0, and a failed row has NaN.
+
+        Args:
+            logits: as for `step`, and so are `bitmask` and `slots`.
+            top: how many of the likeliest tokens to list for each row, up to 1,024.
+            mode: the distribution to report. "raw" is the softmax of the logits as given, "scaled"
+                the same at the row's temperature (1 in place of 0), and "processed" what
+                `probabilities` gives.
+            out: tensors to write to, with the shapes and types that this call returns.
+
+        Returns:
+            `out`, or fresh `Draws`.
+        """
+        if is_dynamo_compiling():
+            if not (fits_the_operation(logits, bitmask, slots) and fits_the_report(top, mode, out)):
+                return self._untraced_step_with_logprobs(
+                    logits, bitmask, slots=slots, top=top, mode=mode, out=out
+                )
+            if out is None:
+                out = new_draws(logits, logits.shape[0], top)
+            sampler_step_with_logprobs(
+                self._handle, logits.detach(), bitmask, slots, top, mode, *out
+            )
+            return out
+
+        count, request = self._request(logits, bitmask, slots)
+        top, chosen = integer("top", top, 0, MAX_TOP), checked_mode(mode)
+        if out is None:
+            written = out = new_draws(logits, count, top)
+        else:
+            check_draws(out, count, top, self._device)
+            written = contiguous_stand_ins(out)
+        if count:
+            request.tokens, request.record = written.tokens, True
+            request.report = Report(chosen, *written[1:])
+            self._state.make_room()
+            may_have_failed = self._backend.run(request) or self._loaded_failures
+            if written is not out:
+                copy_draws(written, out)
+            if may_have_failed and self._strict:
+                self._check(out.tokens, out)
+        return out
+
+    _eager_step_with_logprobs = step_with_logprobs
+    _untraced_step_with_logprobs = outside_graphs(step_with_logprobs)
 
     @outside_graphs
     def probabilities(
@@ -324,9 +397,9 @@ class Sampler(PickledByName):
             check_host_slots(slots.tolist(), self._state.rows)
         return slots
 
-    def _check(self, tokens: torch.Tensor | None = None) -> None:
+    def _check(self, tokens: torch.Tensor | None = None, draws: Draws | None = None) -> None:
         self._loaded_failures = False
         status = self._state.status.tolist()
         if any(status):
             self._state.status.zero_()
-            raise error_from_status(status, tokens)
+            raise error_from_status(status, tokens, draws)

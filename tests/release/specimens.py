@@ -174,6 +174,10 @@ SPECIMENS = {
     ),
     "Sampler": (_sampler, _draws),
     "SamplingError": (_failure, lambda error: [str(error), error.causes, error.tokens.tolist()]),
+    "Draws": (
+        lambda: _sampler().step_with_logprobs(scrambled(2, 70), top=2),
+        lambda draws: [draws.tokens.tolist(), draws.top_tokens.tolist()],
+    ),
     "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
         lambda: Vocabulary([b"a", b"b", b"cb", None, b"\xc3"], eos_ids=3),

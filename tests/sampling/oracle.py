@@ -70,14 +70,22 @@ class Case:
         top_p = float(np.float32(self.params.top_p))
         if top_p == 1 or count == np.count_nonzero(exact) or self.step in dict(self.params.forced):
             return exact
-        before = self.distribution(top_p=1.0, min_p=0.0)
-        scores = reference.penalized_scores(self.logits, self.params, self.history)
+        before = self._before_top_p()
+        scores = reference.penalized_scores(self.logits, self.params, self.history, self.step)
         ranked = np.argsort(-np.where(before > 0, scores, -np.inf), kind="stable")
         margins = [top_p - NUCLEUS_MARGIN, top_p + NUCLEUS_MARGIN]
         fewest, most = np.searchsorted(np.cumsum(before[ranked]), margins) + 1
         moved = self.distribution(top_p=1.0)
         moved[ranked[np.clip(count, fewest, most) :]] = 0
         return moved / moved.sum()
+
+    def _before_top_p(self):
+        """The distribution of which top-p takes its share."""
+        if self.params.dialect == "vllm":
+            return self.distribution(top_p=1.0)
+        if self.params.dialect == "llama.cpp" and np.float32(self.params.temperature):
+            return self.distribution(top_p=1.0, min_p=0.0, temperature=1.0)
+        return self.distribution(top_p=1.0, min_p=0.0)
 
     def _nearly_wins(self, token, distribution):
         key = (self.params.seed, self.stream, self.step)

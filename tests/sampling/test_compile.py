@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from atom_fast import Sampler, SamplingError, sample
+from atom_fast import Draws, Sampler, SamplingError, sample
 from atom_fast import SamplingParams as Params
 from tests.sampling.helpers import NAN, saved, scrambled
 
@@ -148,3 +148,28 @@ def test_opcheck(has_options):
     arguments = (sampler._handle, TABLE[:2].clone(), bitmask, slots, out, logprobs)
     results = torch.library.opcheck(torch.ops.atom_fast.sampler_step.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("has_out", [False, True])
+def test_a_step_with_logprobs_on_every_backend(backend, has_out):
+    def step(sampler, logits, top, out):
+        slots = torch.tensor([1, 0], device=logits.device)
+        return sampler.step_with_logprobs(logits * 2, slots=slots, top=top, mode="scaled", out=out)
+
+    first, second = (backend.sampler(PARAMS, SIZE, rows=2) for _ in range(2))
+    logits = backend.tensor(TABLE[:2])
+    for top in (3, 0, 5)[: backend.size(fast=3, slow=1)]:  # The second makes `top` symbolic.
+        expected = step(first, logits, top, None)
+        out = Draws(*map(torch.zeros_like, expected)) if has_out else None
+        found = compiled(step)(second, logits, top, out)
+        assert type(found) is Draws
+        torch.testing.assert_close(tuple(out or found), tuple(expected), rtol=0, atol=0)
+    assert second.state_dict() == first.state_dict()
+
+
+@pytest.mark.parametrize("name", ["top", "mode", "out"])
+def test_a_bad_argument_for_logprobs_is_named(name):
+    sampler = Sampler(PARAMS, SIZE, rows=2)
+    step = compiled(lambda: sampler.step_with_logprobs(TABLE[:2], **{name: -1}), fullgraph=False)
+    with pytest.raises((TypeError, ValueError), match=f"{name} must be"):
+        step()
