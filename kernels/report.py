@@ -122,7 +122,7 @@ def describe(
             score = tl.sum(token_scores(row, tokens))
         else:
             score = tl.sum(load_logits(row, tokens, tokens >= 0))
-        logprob = (score - best) * view.scale * LN_2 - log_mass
+        logprob = _half_depths(score, best, view.scale) * (2 * LN_2) - log_mass
     is_void = (outcome > 0) | (best == INF) | (best == -INF)
     tl.store(logprobs + index, tl.where(is_void, INF - INF, logprob))
     tl.store(entropies + index, tl.where(is_void, INF - INF, entropy))
@@ -136,7 +136,8 @@ def describe(
         wanted = tl.minimum(top - done, TILES.short_top_k)
         keys, places = _best_keys(row, view, listed, wanted, floor, ceiling, softmax, TILES)
         found, live = keys >= LOWEST, places < wanted
-        values = tl.where(found, (key_score(keys) - best) * view.scale * LN_2 - log_mass, -INF)
+        values = _half_depths(key_score(keys), best, view.scale) * (2 * LN_2) - log_mass
+        values = tl.where(found, values, -INF)
         chosen = tl.where(found, key_token(keys), fill_token)
         is_certain = (outcome == FORCED) & view.is_processed & (done + places == 0)
         values = tl.where(is_void, INF - INF, tl.where(is_certain, 0.0, values))
@@ -174,9 +175,15 @@ def _viewed_scores(row: RowScratch, view: _View, words: tl.tensor, live: tl.tens
 
 
 @triton.jit
+def _half_depths(scores: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Of scores of any shape. The whole gap between two scores may overflow."""
+    return (scores * 0.5 - best * 0.5) * scale
+
+
+@triton.jit
 def _weigh(scores: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Scores of any shape -> their weights, and their depths: finite where the weight is 0."""
-    depths = tl.maximum((scores - tl.where(best > -INF, best, 0.0)) * scale, -200.0)
+    depths = 2 * tl.maximum(_half_depths(scores, tl.where(best > -INF, best, 0.0), scale), -100.0)
     return tl.exp2(depths), depths
 
 

@@ -85,8 +85,9 @@ class TritonBackend:
         _, batch, masks, chosen, tokens, logprobs, prepare, scan, finish, wide = step
         batch = (address(logits) if INTERPRETED else start, *batch)
         if bitmask is not None:
-            words = min(bitmask.shape[1], _NO_LIMIT)
-            masks = (address(bitmask) if words else masks[0], bitmask.stride()[0], words)
+            words = bitmask.shape[1]
+            first = address(bitmask) if words else masks[0]
+            masks = (first, bitmask.stride()[0], words if words < _NO_LIMIT else _NO_LIMIT)
         if slots is not None:
             chosen = (address(slots), rows)
         if request.tokens is not None:
