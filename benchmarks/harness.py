@@ -22,7 +22,7 @@ def at_least(speedup: float, versus: str) -> Target:
 
 
 def within_microseconds(limit: float) -> Target:
-    """Ours may take this long for each unit of work. Only a named GPU makes that meaningful."""
+    """Ours may take this long for each unit of work. That holds only for the named hardware."""
     return {"microseconds": limit}
 
 

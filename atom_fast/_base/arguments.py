@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 MAX_COUNT = (1 << 63) - 1
@@ -111,10 +111,12 @@ def items(
     return found
 
 
-def pairs(name: str, values: Any, most: int | None = None) -> list[list[Any]]:
+def pairs(name: str, values: Any, most: int | None = None) -> list[Sequence[Any]]:
     given = values.items() if isinstance(values, Mapping) else values
     listed = items(name, given, most, most_values=most and 2 * most, ordered=False)
-    found = [items(f"each item of {name}", pair, 2) for pair in listed]
+    if set(map(type, listed)) <= {list, tuple} and set(map(len, listed)) <= {2}:
+        return listed
+    found: list[Sequence[Any]] = [items(f"each item of {name}", pair, 2) for pair in listed]
     if any(len(pair) != 2 for pair in found):
         raise ValueError(f"{name} must hold pairs")
     return found

@@ -22,6 +22,19 @@ def pack_bits(flags: ArrayLike) -> Words:
     return words
 
 
+def pack_ranges(ranges: NDArray[np.int64], vocab_size: int) -> Words:
+    """The tokens of inclusive `[n, 2]` ranges, which may overlap. It never expands them."""
+    firsts, ends = np.sort(ranges[:, 0]), np.sort(ranges[:, 1]) + 1
+    # Sorted apart, the two still cover the same tokens. Then trim each range to follow the last.
+    firsts[1:] = np.maximum(firsts[1:], ends[:-1])
+    edges = np.concatenate([firsts, ends])
+    # An edge flips every bit from its own on: the rest of its word, then all later words.
+    words = np.zeros(words_for(vocab_size) + 1, np.int32)
+    np.bitwise_xor.at(words, edges // WORD, (-1 << edges % WORD).astype(np.int32))
+    words[1:] ^= np.bitwise_xor.accumulate(words[:-1] >> WORD - 1)
+    return words[:-1]
+
+
 def unpack_bits(words: Words, count: int | None = None) -> NDArray[np.bool_]:
     """One flag per token. With `count`, tokens past the words' end are False."""
     return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(np.bool_)

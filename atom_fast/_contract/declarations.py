@@ -1,7 +1,7 @@
 """How a sampling parameter is declared: its default, its check, and where backends find it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 _Given = TypeVar("_Given")
@@ -31,12 +31,24 @@ class Entries(NamedTuple):
 
 
 class Forbids(NamedTuple):
+    """Ids that are cleared in the row's fixed mask."""
+
+    pack: Callable[[Any], Sequence[int]]
+
+
+class ForbidsRanges(NamedTuple):
     """Inclusive ranges of ids that are cleared in the row's fixed mask."""
 
     pack: Callable[[Any], Iterable[tuple[int, int]]]
 
 
-Place = Field | Entries | Forbids
+class Permits(NamedTuple):
+    """The only ids that stay set in the row's fixed mask, or None for all."""
+
+    pack: Callable[[Any], Sequence[int] | None]
+
+
+Place = Field | Entries | Forbids | ForbidsRanges | Permits
 
 
 class Option(NamedTuple):

@@ -5,14 +5,16 @@ read the layout from here, and csrc/sampling/rows.h is checked against it at imp
 """
 
 import functools
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast._base.arguments import integer
-from atom_fast._base.bitmask import Words, pack_bits
-from atom_fast._contract.declarations import Entries, Field, Forbids
+from atom_fast._base.bitmask import Words, pack_bits, pack_ranges
+from atom_fast._contract.declarations import Entries, Field, Forbids, ForbidsRanges, Permits
 from atom_fast._contract.params import DECLARATIONS, MAX_ENTRIES, SamplingParams, float32
 
 _PLACES = [(name, place) for name, each in DECLARATIONS.items() for place in each.places]
@@ -20,7 +22,9 @@ _FIELDS = {place.name or name: place for name, place in _PLACES if isinstance(pl
 _RUNS = sorted(
     (place for _, place in _PLACES if isinstance(place, Entries)), key=lambda run: run.order
 )
-_MASKS = [place for _, place in _PLACES if isinstance(place, Forbids)]
+_FORBIDS = [place for _, place in _PLACES if isinstance(place, Forbids)]
+_RANGES = [place for _, place in _PLACES if isinstance(place, ForbidsRanges)]
+_PERMITS = [place for _, place in _PLACES if isinstance(place, Permits)]
 
 # Every field is 8 bytes wide, so a table of headers is an int64 tensor too.
 HEADER = np.dtype(
@@ -61,13 +65,34 @@ def pack(params: SamplingParams, vocab_size: int) -> PackedParams:
         header[run.end] = len(entries)
     integer("the number of entries in the parameters", len(entries), 0, MAX_ENTRIES)
 
-    permitted = np.ones(vocab_size, np.bool_)
-    for first, last in (span for mask in _MASKS for span in mask.pack(params)):
-        permitted[first : last + 1] = False
-    header["has_permitted"] = not permitted.all()
-    return PackedParams(
-        header.view(np.int64), np.array(entries, np.int32).reshape(-1, 2), pack_bits(permitted)
-    )
+    everything = pack_bits(np.ones(vocab_size, np.bool_))
+    permitted = _fixed_mask(params, everything, vocab_size)
+    header["has_permitted"] = not np.array_equal(permitted, everything)
+    return PackedParams(header.view(np.int64), _pair_array(entries).astype(np.int32), permitted)
+
+
+def _fixed_mask(params: SamplingParams, words: Words, vocab_size: int) -> Words:
+    for permits in _PERMITS:
+        if (tokens := permits.pack(params)) is not None:
+            words = words & _pack_tokens(tokens, vocab_size)
+    for forbids in _FORBIDS:
+        if tokens := forbids.pack(params):
+            words = words & ~_pack_tokens(tokens, vocab_size)
+    for place in _RANGES:
+        if len(ranges := _pair_array(place.pack(params))):
+            words = words & ~pack_ranges(ranges, vocab_size)
+    return words
+
+
+def _pack_tokens(tokens: Sequence[int], vocab_size: int) -> Words:
+    flags = np.zeros(vocab_size, np.bool_)
+    flags[np.fromiter(tokens, np.int64, len(tokens))] = True
+    return pack_bits(flags)
+
+
+def _pair_array(pairs: Iterable[tuple[int, int]]) -> NDArray[np.int64]:
+    """Several times quicker than `np.array`, which has to find the shape."""
+    return np.fromiter(itertools.chain.from_iterable(pairs), np.int64).reshape(-1, 2)
 
 
 def _own_value(params: SamplingParams, name: str) -> float:

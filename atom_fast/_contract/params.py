@@ -1,6 +1,8 @@
 """Every sampling parameter, declared once. It loads no NumPy, as `atom-fast --help` reads it."""
 
+import itertools
 import math
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,7 +25,9 @@ from atom_fast._contract.declarations import (
     Entries,
     Field,
     Forbids,
+    ForbidsRanges,
     Option,
+    Permits,
     declarations_of,
     parameter,
 )
@@ -37,6 +41,8 @@ MAX_PHRASE = 1024
 NUCLEUS_SLACK = 1 - 2.0**-21
 
 DIALECTS = ("transformers", "vllm", "llama.cpp")
+# The parameters that the first release lacks, and that a `sampler-v1` state cannot hold.
+ADDITIONS = frozenset({"allowed_tokens", "dialect"})
 
 _MAX_FORCED_STEP = (1 << 31) - 1
 _FLOAT32_MAX = 2.0**128 - 2.0**104
@@ -89,16 +95,29 @@ def _token(name: str, value: Any) -> int:
 
 
 def _tokens(name: str, values: Any) -> tuple[int, ...]:
-    return tuple(_token(name, value) for value in items(name, values, MAX_ENTRIES, ordered=False))
+    listed = items(name, values, MAX_ENTRIES, ordered=False)
+    return tuple(listed if _are_plain_tokens(listed) else (_token(name, each) for each in listed))
+
+
+def _are_plain_tokens(values: Sequence[Any]) -> bool:
+    """The usual case, checked in bulk: a server makes parameters for each request."""
+    return set(map(type, values)) == {int} and min(values) >= 0 and max(values) < MAX_VOCAB
+
+
+def _allowed(name: str, values: Any) -> tuple[int, ...] | None:
+    if values is None:
+        return None
+    if not (tokens := _tokens(name, values)):
+        raise ValueError(f"{name} is empty, so no token could be drawn. None allows all")
+    return tuple(dict.fromkeys(sorted(tokens)))
 
 
 def _mapping(name: str, found: list[tuple[int, Any]]) -> tuple[tuple[int, Any], ...]:
-    mapping: dict[int, Any] = {}
-    for key, value in found:
-        if key in mapping:
-            raise ValueError(f"{name} has two values for {key}")
-        mapping[key] = value
-    return tuple(sorted(mapping.items()))
+    found.sort(key=operator.itemgetter(0))
+    if len(dict(found)) < len(found):
+        key = next(key for (key, _), (other, _) in itertools.pairwise(found) if key == other)
+        raise ValueError(f"{name} has two values for {key}")
+    return tuple(found)
 
 
 def _tokens_by_step(name: str, values: Any) -> _Pairs:
@@ -110,16 +129,16 @@ def _tokens_by_step(name: str, values: Any) -> _Pairs:
 
 
 def _biases(name: str, values: Any) -> tuple[tuple[int, float], ...]:
-    found = [
-        (_token(name, token), real(f"a value in {name}", bias, minus_infinity=True))
-        for token, bias in pairs(name, values, MAX_VOCAB)
-    ]
-    return _mapping(name, found)
+    listed, each = pairs(name, values, MAX_VOCAB), f"a value in {name}"
+    tokens = _tokens(name, [token for token, _ in listed])
+    biases = [real(each, bias, minus_infinity=True) for _, bias in listed]
+    return _mapping(name, list(zip(tokens, biases, strict=True)))
 
 
 def _ranges(name: str, values: Any) -> _Pairs:
     listed = pairs(name, values, MAX_ENTRIES)
-    found = tuple((_token(name, first), _token(name, last)) for first, last in listed)
+    firsts, lasts = (_tokens(name, [pair[side] for pair in listed]) for side in (0, 1))
+    found = tuple(zip(firsts, lasts, strict=True))
     for first, last in found:
         if first > last:
             raise ValueError(f"{name} holds the reversed range ({first}, {last})")
@@ -134,6 +153,8 @@ def _words(name: str, values: Any) -> tuple[tuple[int, ...], ...]:
         total += integer(f"the length of a word in {name}", len(word), 1, MAX_PHRASE)
         if total > MAX_ENTRIES:
             raise ValueError(f"{name} must hold at most {MAX_ENTRIES:,} ids in all")
+    if _are_plain_tokens(list(itertools.chain.from_iterable(words))):
+        return tuple(map(tuple, words))
     return tuple(_tokens(name, word) for word in words)
 
 
@@ -212,6 +233,7 @@ class SamplingParams(PickledByName):
         presence_penalty: subtracted if the token was seen.
         penalty_window: the penalties see this many of the last history tokens; 0 is all.
         mask_ranges: inclusive (first, last) id ranges that cannot be drawn.
+        allowed_tokens: only these ids can be drawn; None is all. Kept sorted, each id once.
         ban_window: this many of the last history tokens cannot be drawn.
         no_repeat_ngram: no token that would repeat an n-gram of this length; 0 is off.
         bad_words: token sequences that cannot be completed.
@@ -238,8 +260,8 @@ class SamplingParams(PickledByName):
         (),
         _biases,
         Entries(0, "bias_end", _finite_biases),
-        Forbids(lambda params: ((t, t) for t, bias in params.logit_bias if bias == -math.inf)),
-        ids=lambda biases: (token for token, _ in biases),
+        Forbids(lambda params: [t for t, bias in params.logit_bias if bias == -math.inf]),
+        ids=lambda biases: (token for token, _ in biases[-1:]),
     )
     repetition_penalty: float = parameter(1.0, _above_zero, Field("f8"), option=Option())
     frequency_penalty: float = parameter(0.0, real, Field("f8"), option=Option())
@@ -253,8 +275,14 @@ class SamplingParams(PickledByName):
     mask_ranges: Converted[Iterable[tuple[int, int]], _Pairs] = parameter(
         (),
         _ranges,
-        Forbids(lambda params: params.mask_ranges),
-        ids=lambda ranges: (last for _, last in ranges),
+        ForbidsRanges(lambda params: params.mask_ranges),
+        ids=partial(map, operator.itemgetter(1)),
+    )
+    allowed_tokens: Converted[Iterable[int] | None, tuple[int, ...] | None] = parameter(
+        None,
+        _allowed,
+        Permits(lambda params: params.allowed_tokens),
+        ids=lambda tokens: tokens[-1:] if tokens else (),
     )
     ban_window: int = parameter(
         0,
@@ -272,11 +300,11 @@ class SamplingParams(PickledByName):
         (),
         _words,
         Entries(3, "bad_words_end", _longer_words),
-        Forbids(lambda params: (word * 2 for word in params.bad_words if len(word) == 1)),
+        Forbids(lambda params: [word[0] for word in params.bad_words if len(word) == 1]),
         Field(
             "i8", lambda params, _: max(map(len, params.bad_words), default=0), "longest_bad_word"
         ),
-        ids=lambda words: map(max, words),
+        ids=itertools.chain.from_iterable,
     )
     stop_tokens: Converted[Iterable[int], tuple[int, ...]] = parameter(
         (),
@@ -319,6 +347,9 @@ class SamplingParams(PickledByName):
             if values[name] is not declared.default:
                 values[name] = declared.check(name, values[name])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return without_unused_additions(vars(self))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older pickle lacks the parameters that came later.
         vars(self).update({name: each.default for name, each in DECLARATIONS.items()}, **state)
@@ -336,6 +367,15 @@ DECLARATIONS = declarations_of(SamplingParams)
 
 def as_dict(params: SamplingParams) -> dict[str, Any]:
     return {name: getattr(params, name) for name in DECLARATIONS}
+
+
+def without_unused_additions(values: Mapping[str, Any]) -> dict[str, Any]:
+    """So that what uses no later parameter is stored as the first release stored it."""
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in ADDITIONS or value != DECLARATIONS[name].default
+    }
 
 
 def checked_params(params: Any) -> SamplingParams:

@@ -88,6 +88,8 @@ def allowed_tokens(
         bits = ((bitmask[:, None] >> np.arange(WORD)) & 1).ravel()[:vocab_size]
         allowed[: len(bits)] = bits
         allowed[len(bits) :] = False
+    if params.allowed_tokens is not None:
+        allowed &= np.isin(np.arange(vocab_size), params.allowed_tokens)
     for first, last in params.mask_ranges:
         allowed[first : last + 1] = False
     allowed[[token for token, bias in params.logit_bias if bias == -math.inf]] = False

@@ -51,7 +51,14 @@ from atom_fast.sampling._draws import (
 )
 from atom_fast.sampling._errors import error_from_status
 from atom_fast.sampling._row_state import RowState
-from atom_fast.sampling._rows import RowValues, loaded_rows, new_rows, resolve_seed, saved_state
+from atom_fast.sampling._rows import (
+    MAX_STREAM,
+    RowValues,
+    loaded_rows,
+    new_rows,
+    resolve_seed,
+    saved_state,
+)
 
 
 class Sampler(PickledByName):
@@ -256,11 +263,19 @@ class Sampler(PickledByName):
         row: int,
         params: SamplingParams | None = None,
         history: Sequence[int] | torch.Tensor = (),
+        *,
+        stream: int | None = None,
     ) -> None:
-        """Restarts one row at step 0 with this history. Without `params` it keeps its own."""
+        """Restarts one row at step 0 with this history. Without `params` it keeps its own.
+
+        Rows with one seed draw independently if their `stream` differs: 0 to 2**31 - 1. By default
+        it is 0 with `params`, and without them the row keeps its own.
+        """
         state = self._state
         row = integer("row", row, 0, state.rows - 1)
-        stream = int(state.written["stream"][row]) if params is None else 0
+        if stream is None:
+            stream = int(state.written["stream"][row]) if params is None else 0
+        stream = integer("stream", stream, 0, MAX_STREAM)
         params = state.params[row] if params is None else checked_params(params)
         tokens = token_ids("history", history, state.vocab_size, state.history_limit)
         # Any refusal comes before the seed, so that it leaves torch's generator alone too.

@@ -34,6 +34,7 @@ def test_ids_outside_the_vocabulary(backend, sampler, token):
         "forced": {5: token},
         "bad_words": [[token, 0]],
         "stop_tokens": [token],
+        "allowed_tokens": [token, 0],
     }
     for name, value in fields.items():
         with pytest.raises(ValueError, match=name):

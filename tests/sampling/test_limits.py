@@ -46,7 +46,7 @@ CALLS = {
     "sample step": lambda _, x: sample(torch.zeros(2, 9), GREEDY, step=x),
     "new params": lambda _, x: Sampler(x, 9),
 }
-LISTS = ["stop_tokens", "logit_bias", "forced", "mask_ranges", "bad_words"]
+LISTS = ["stop_tokens", "allowed_tokens", "logit_bias", "forced", "mask_ranges", "bad_words"]
 
 
 def refused(name):
@@ -105,7 +105,7 @@ def test_parameters_refuse_what_is_too_long(name):
 def test_parameters_stop_reading_an_endless_iterator(name, monkeypatch):
     monkeypatch.setattr(contract, "MAX_ENTRIES", 100)
     with pytest.raises(ValueError, match=f"{name} must .* at most"):
-        Params(**{name: itertools.repeat(1 if name == "stop_tokens" else (1, 1))})
+        Params(**{name: itertools.repeat(1 if name.endswith("tokens") else (1, 1))})
 
 
 def test_a_context_group_that_is_too_long():

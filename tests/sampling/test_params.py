@@ -27,6 +27,19 @@ REFUSED = {
     "presence_penalty": [NAN, -INF, 1j],
     "penalty_window": [-1, 1.0, 2**63],
     "mask_ranges": [[(3, 2)], [(-1, 2)], [(0, 2**31)], (1, 2), [(1,)], [(0.0, 1.0)]],
+    "allowed_tokens": [
+        [],
+        set(),
+        iter(()),
+        [-1],
+        [2**20],
+        [0, True],
+        [1.0],
+        ["1"],
+        5,
+        "ab",
+        {1: 1},
+    ],
     "ban_window": [-1, "1"],
     "no_repeat_ngram": [-1, 1025],
     "bad_words": [[[]], [[-1]], [1, 2], ["ab"], "ab", [[0] * 1025], [b"ab"]],
@@ -37,6 +50,7 @@ REFUSED = {
     "top_p": [0, -0.5, 1.0001, NAN],
     "min_p": [-0.1, 1.1, NAN],
     "seed": [-1, 2**64, 1.5, "1"],
+    "dialect": ["vLLM", "", None, 1, ["vllm"]],
 }
 
 
