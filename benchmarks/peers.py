@@ -37,6 +37,8 @@ class TransformersChain:
 
     def __init__(self, params: SamplingParams, vocab_size: int, history: torch.Tensor) -> None:
         _refuse(params, "transformers", "forced", "logit_bias", "bad_words", "min_tokens")
+        _refuse(params, "transformers", "allowed_tokens")
+        _refuse_dialects(params, "transformers", "vllm", "llama.cpp")
         try:
             import transformers
         except ImportError as error:
@@ -106,12 +108,15 @@ class LlamaChain:
 
     It takes an array of (id, logit, p) that it reorders, so each step starts with a copy of one
     that `candidates` made. Masks are applied there, untimed, as llama.cpp has no stage for them.
+    For the llama.cpp dialect the stages are in its default order. Otherwise the temperature comes
+    before the filters, which gives the distribution of transformers.
     """
 
     TOKEN_DATA = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
 
     def __init__(self, params: SamplingParams, vocab_size: int, history: Sequence[int]) -> None:
-        _refuse(params, "llama.cpp", "forced", "logit_bias", "no_repeat_ngram", "min_p")
+        _refuse(params, "llama.cpp", "forced", "no_repeat_ngram")
+        _refuse_dialects(params, "llama.cpp", "vllm")
         llama = _llama()
         self._params, self._history = params, list(history)
         self._apply = llama.llama_sampler_apply
@@ -119,16 +124,22 @@ class LlamaChain:
         weakref.finalize(self, llama.llama_sampler_free, self._chain)
 
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
+        biases = (_LogitBias * len(params.logit_bias))(*params.logit_bias)
+        bias = (
+            [llama.llama_sampler_init_logit_bias(vocab_size, len(biases), biases)] if biases else []
+        )
+        filters = [llama.llama_sampler_init_top_p(params.top_p, 1)]
+        if params.min_p:
+            filters.append(llama.llama_sampler_init_min_p(params.min_p, 1))
+        if params.temperature != 1:
+            place = len(filters) if params.dialect == "llama.cpp" else 0
+            filters.insert(place, llama.llama_sampler_init_temp(params.temperature))
         # Each stage returns at once when it is off. Top-k goes early, where it saves most.
         for stage in (
+            *bias,
             llama.llama_sampler_init_penalties(params.penalty_window or len(history), *penalties),
             llama.llama_sampler_init_top_k(params.top_k),
-            *(
-                [llama.llama_sampler_init_temp(params.temperature)]
-                if params.temperature != 1
-                else []
-            ),
-            llama.llama_sampler_init_top_p(params.top_p, 1),
+            *filters,
             llama.llama_sampler_init_dist(0),
         ):
             llama.llama_sampler_chain_add(self._chain, stage)
@@ -178,6 +189,10 @@ class _TokenDataArray(ctypes.Structure):
     )
 
 
+class _LogitBias(ctypes.Structure):
+    _fields_ = (("token", ctypes.c_int32), ("bias", ctypes.c_float))
+
+
 class _ChainParams(ctypes.Structure):
     _fields_ = (("no_perf", ctypes.c_bool),)
 
@@ -196,6 +211,8 @@ def _llama() -> ctypes.CDLL:
         ("init_top_k", sampler, [integer]),
         ("init_temp", sampler, [real]),
         ("init_top_p", sampler, [real, ctypes.c_size_t]),
+        ("init_min_p", sampler, [real, ctypes.c_size_t]),
+        ("init_logit_bias", sampler, [integer, integer, ctypes.POINTER(_LogitBias)]),
         ("init_dist", sampler, [ctypes.c_uint32]),
         ("accept", None, [sampler, integer]),
         ("apply", None, [sampler, ctypes.POINTER(_TokenDataArray)]),
@@ -204,6 +221,11 @@ def _llama() -> ctypes.CDLL:
         function = getattr(library, f"llama_sampler_{name}")
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def _refuse_dialects(params: SamplingParams, peer: str, *dialects: str) -> None:
+    if params.dialect in dialects:
+        raise PeerUnavailable(f"the {peer} chain here has no {params.dialect} dialect")
 
 
 def _refuse(params: SamplingParams, peer: str, *fields: str) -> None:

@@ -31,6 +31,14 @@ def test_it_prints_what_generate_returns():
     assert "Cut off after 6 tokens by --max-new-tokens" in result.stderr
 
 
+def test_the_dialect_reaches_the_sampler():
+    options = ["The ferry", "--seed", 1, "--temperature", 100, "--min-p", 0.5]
+    params = SamplingParams(seed=1, temperature=100, min_p=0.5, dialect="llama.cpp")
+    (expected,) = generate(*hub.load_model(), "The ferry", params, max_new_tokens=6)
+    assert run(*options, "--dialect", "llama.cpp").stdout == expected.text + "\n"
+    assert run(*options).stdout != expected.text + "\n"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_grammar_and_an_intervention(tmp_path, encoding):
     (tmp_path / "g").write_text('root ::= "!" | "#"\r\n', encoding)
@@ -77,9 +85,10 @@ def test_a_model_that_is_not_causal(model):
         (["word " * 1100], "too long: it has 1,101 tokens, and the model's context holds 1,024"),
         (["x", "--chat"], "no chat template"),
         (["x", "--top-p", 2], "top_p"),
+        (["x", "--dialect", "ollama"], "dialect must be one of 'transformers', 'vllm'"),
         (["x", "--device", "abacus"], "abacus"),
     ],
-    ids=["long", "chat", "top_p", "device"],
+    ids=["long", "chat", "top_p", "dialect", "device"],
 )
 def test_one_clear_line(arguments, message):
     assert message in the_one_line(run(*arguments))

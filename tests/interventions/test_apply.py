@@ -96,9 +96,10 @@ def test_gradients_pass_through():
 
 def test_logit_edits_join_a_rows_parameters():
     edits = Intervention(mask_tokens=[[4, 6]], logit_bias=[[1, 2], [1, 0.5], [2, 1], [3, 1]])
-    params = SamplingParams(top_k=3, mask_ranges=[(0, 0)], logit_bias={1: 1, 2: -torch.inf})
+    kept = {"top_k": 3, "allowed_tokens": [1, 5], "dialect": "vllm"}
+    params = SamplingParams(**kept, mask_ranges=[(0, 0)], logit_bias={1: 1, 2: -torch.inf})
     assert edits._sampling_params(params, 7) == SamplingParams(
-        top_k=3, mask_ranges=[(0, 0), (4, 6)], logit_bias={1: 3.5, 2: -torch.inf, 3: 1}
+        **kept, mask_ranges=[(0, 0), (4, 6)], logit_bias={1: 3.5, 2: -torch.inf, 3: 1}
     )
     with pytest.raises(ValueError, match=r"mask_tokens\[0\]: token 6 is out of range"):
         edits._sampling_params(params, 6)
