@@ -31,6 +31,12 @@ def rules_of(model: Any) -> dict[str, Any]:
     }
 
 
+def rule_alone(model: Any, name: str) -> dict[str, Any]:
+    """A generation config with this one of the model's rules, and what its meaning depends on."""
+    names = (name, "eos_token_id", "max_new_tokens")
+    return {each: getattr(model.generation_config, each, None) for each in names}
+
+
 def in_beam_search() -> bool:
     """A processor's arguments cannot tell beams from samples of one prompt, but its caller can."""
     return "_beam_search" in _calling_loops()

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from atom_fast._base.arguments import (
     MAX_SEED,
@@ -31,6 +31,9 @@ from atom_fast._contract.declarations import (
     declarations_of,
     parameter,
 )
+from atom_fast._contract.foreign import Given
+from atom_fast._contract.generation_config import read_config
+from atom_fast._contract.openai_request import read_request
 
 MAX_VOCAB = 1 << 20
 MAX_HISTORY = 1 << 28
@@ -48,6 +51,7 @@ _MAX_FORCED_STEP = (1 << 31) - 1
 _FLOAT32_MAX = 2.0**128 - 2.0**104
 
 _Pairs = tuple[tuple[int, int], ...]
+_Params = TypeVar("_Params", bound="SamplingParams")
 
 
 def float32(value: float) -> float:
@@ -341,6 +345,28 @@ class SamplingParams(PickledByName):
         option=Option("transformers, vllm or llama.cpp."),
     )
 
+    @classmethod
+    def from_openai(cls: type[_Params], request: Mapping[str, Any]) -> _Params:
+        """From the body of an OpenAI-style request, with vLLM's extra fields and in its dialect.
+
+        Fields that are not about the choice of token, such as `n` and `stop`, are passed over.
+
+        Raises:
+            ValueError, TypeError: names a field that is invalid, or that cannot be honoured.
+        """
+        return cls(**_checked(read_request(request, MAX_ENTRIES)))
+
+    @classmethod
+    def from_generation_config(cls: type[_Params], config: Any) -> _Params:
+        """From a transformers `GenerationConfig` or its dict, with `model.generate`'s defaults.
+
+        There penalties and bans see the prompt, so pass it as the row's history.
+
+        Raises:
+            ValueError, TypeError: names a field that is invalid, or that cannot be honoured.
+        """
+        return cls(**_checked(read_config(config, MAX_ENTRIES)))
+
     def __post_init__(self) -> None:
         values = vars(self)
         for name, declared in DECLARATIONS.items():
@@ -363,6 +389,18 @@ class SamplingParams(PickledByName):
 
 
 DECLARATIONS = declarations_of(SamplingParams)
+
+
+def _checked(found: Mapping[str, Given]) -> dict[str, Any]:
+    """Another engine's values, checked under its own names for them."""
+    # Others take a top-p of 0 to keep the best token alone.
+    is_best_only = "top_p" in found and real(*found["top_p"]) == 0
+    values = {
+        name: DECLARATIONS[name].check(*given)
+        for name, given in found.items()
+        if not (is_best_only and name == "top_p")
+    }
+    return {**values, "top_k": 1} if is_best_only else values
 
 
 def as_dict(params: SamplingParams) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from atom_fast._adapters.generation import rules_of
+from atom_fast._adapters.generation import rule_alone, rules_of
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import one_per_row
 from atom_fast._base.bitmask import clear_bits
@@ -20,6 +20,16 @@ from atom_fast.sampling import SamplingError, SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 Grammars = Grammar | str | Sequence[Grammar | str | None] | None
+
+_PARAMETERS_OF_RULES = {
+    "repetition_penalty": ["repetition_penalty"],
+    "no_repeat_ngram_size": ["no_repeat_ngram"],
+    "min_new_tokens": ["min_tokens"],
+    "suppress_tokens": ["mask_ranges"],
+    "bad_words_ids": ["bad_words"],
+    "sequence_bias": ["logit_bias", "bad_words"],
+    "forced_eos_token_id": ["forced"],
+}
 
 
 def model_vocabulary(model: Any, tokenizer: Any) -> Vocabulary:
@@ -54,22 +64,32 @@ def grammars_of_rows(
 
 def warn_of_unfollowed_rules(model: Any, params: list[SamplingParams], count_prompt: bool) -> None:
     """A rule that every row's own parameters repeat is followed."""
-    rules = rules_of(model)
 
-    def repeats(each: SamplingParams, name: str) -> bool:
-        own: dict[str, float] = {"min_new_tokens": each.min_tokens}
-        if count_prompt:
-            own |= {
-                "repetition_penalty": each.repetition_penalty,
-                "no_repeat_ngram_size": each.no_repeat_ngram,
-            }
-        return bool(own.get(name) == rules[name])
+    def is_followed(rule: str) -> bool:
+        if rule not in _PARAMETERS_OF_RULES:
+            return False
+        try:
+            asked = SamplingParams.from_generation_config(rule_alone(model, rule))
+        except (TypeError, ValueError):
+            return False
+        reads_history = asked.repetition_penalty != 1 or asked.no_repeat_ngram > 0
+        if not count_prompt and (reads_history or any(len(word) > 1 for word in asked.bad_words)):
+            return False
+        return all(
+            _includes(getattr(each, name), getattr(asked, name))
+            for each in params
+            for name in _PARAMETERS_OF_RULES[rule]
+        )
 
-    if names := [name for name in rules if not all(repeats(each, name) for each in params)]:
+    if names := [rule for rule in rules_of(model) if not is_followed(rule)]:
         warn(
             f"generate does not follow these fields of the model's generation_config: "
             f"{', '.join(sorted(names))}. Its output can differ from model.generate's"
         )
+
+
+def _includes(own: Any, asked: Any) -> bool:
+    return set(own) >= set(asked) if isinstance(asked, tuple) else bool(own == asked)
 
 
 @dataclasses.dataclass(frozen=True)

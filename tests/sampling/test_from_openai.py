@@ -1,0 +1,120 @@
+import dataclasses
+import json
+
+import pytest
+
+from atom_fast import SamplingParams as Params
+from tests.sampling.helpers import INF
+
+
+def vllm(**fields):
+    return Params(dialect="vllm", **fields)
+
+
+def test_a_request_as_it_comes_over_the_wire():
+    body = """{
+        "model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": true, "user": "u",
+        "n": 3, "best_of": 3, "max_tokens": 9, "stop": ["."], "logprobs": true, "top_logprobs": 2,
+        "response_format": {"type": "json_object"}, "tools": [], "ignore_eos": false,
+        "temperature": 0.7, "top_p": 0.9, "frequency_penalty": -1, "presence_penalty": 2, "seed": 7,
+        "logit_bias": {"50256": -100, "11": 1.5}, "top_k": 40.0, "min_p": 0.05, "min_tokens": 2,
+        "repetition_penalty": 1.1, "stop_token_ids": [13], "allowed_token_ids": [13, 11]
+    }"""
+    assert Params.from_openai(json.loads(body)) == vllm(
+        temperature=0.7,
+        top_p=0.9,
+        frequency_penalty=-1,
+        presence_penalty=2,
+        seed=7,
+        logit_bias={11: 1.5, 50256: -100},
+        top_k=40,
+        min_p=0.05,
+        min_tokens=2,
+        repetition_penalty=1.1,
+        stop_tokens=[13],
+        allowed_tokens=[11, 13],
+    )
+
+
+def test_none_is_unset():
+    names = [field.name for field in dataclasses.fields(Params)]
+    names += ["stop_token_ids", "allowed_token_ids", "extra_body", "best_of", "typical_p"]
+    assert Params.from_openai(dict.fromkeys(names)) == Params.from_openai({}) == vllm()
+
+
+def test_features_that_are_switched_off_pass():
+    off = {"use_beam_search": False, "length_penalty": 1.0, "best_of": 1, "typical_p": 1}
+    off |= {"mirostat": 0, "mirostat_tau": 5, "repeat_penalty": 1, "repeat_last_n": 64}
+    off |= {"bad_words": [], "logits_processors": [], "logit_bias": {}, "custom_token_bans": ""}
+    assert Params.from_openai(off) == vllm()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"seed": -1}, {}),
+        ({"seed": 0}, {"seed": 0}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
+        ({"seed": -(2**63)}, {"seed": 2**63}),
+        ({"seed": 2**64 - 1}, {"seed": 2**64 - 1}),
+        ({"top_k": -1}, {"top_k": -1}),
+        ({"top_p": 0, "top_k": 5}, {"top_k": 1}),
+        ({"logit_bias": [[3, -INF], ["4", 1]]}, {"logit_bias": {3: -INF, 4: 1}}),
+        ({"bad_words": [[1, 2]]}, {"bad_words": [[1, 2]]}),
+        ({"top_k": 2, "extra_body": {"top_k": 3, "min_p": None}}, {"top_k": 3}),
+    ],
+    ids=str,
+)
+def test_spellings(given, expected):
+    assert Params.from_openai(given) == vllm(**expected)
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    {
+        "temperature": [-1, "0.7", True, [1]],
+        "top_p": [-0.1, 2, "1", False],
+        "top_k": [-2, 1.5, INF, True],
+        "seed": [-(2**63) - 1, 2**64, 0.5, "1"],
+        "logit_bias": [{"a": 1}, {"1_0": 1}, {"-1": 1}, {"9" * 5000: 1}, {"1": 1, 1: 2}, "x"],
+        "stop_token_ids": [[-1], ["."], 5],
+        "allowed_token_ids": [[], [2**20]],
+        "bad_words": [["darn"], "darn", [[]]],
+        "extra_body": [[1]],
+        "use_beam_search": [True],
+        "best_of": [2],
+        "mirostat": [2],
+        "typical_p": [0.9, "1"],
+        "logits_processors": [["a.B"]],
+        "repeat_penalty": [1.1],
+        "do_sample": [False],
+        "dialect": ["llama.cpp"],
+    }.items(),
+)
+def test_a_refusal_uses_the_clients_name(field, values):
+    for value in values:
+        with pytest.raises((ValueError, TypeError), match=field):
+            Params.from_openai({field: value})
+
+
+def test_a_ban_in_llama_cpps_style_is_not_read_as_no_bias():
+    with pytest.raises(TypeError, match="logit_bias must be a number, not bool"):
+        Params.from_openai({"logit_bias": [[3, False]]})
+
+
+def test_one_refusal_names_every_field():
+    request = {"top_a": 0.2, "presence_penalty": 1, "repeat_last_n": 64, "extra_body": {"tfs": 0.5}}
+    with pytest.raises(ValueError, match=r"top_a=0\.2, tfs=0\.5, repeat_last_n=64, which"):
+        Params.from_openai(request)
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Params)])
+def test_no_parameter_of_ours_is_passed_over(name):
+    with pytest.raises((ValueError, TypeError), match=name):
+        Params.from_openai({name: "nonsense"})
+
+
+@pytest.mark.parametrize("given", [None, "{}", [("top_k", 1)]])
+def test_a_request_is_a_mapping(given):
+    with pytest.raises(TypeError, match="request must be a dict"):
+        Params.from_openai(given)
