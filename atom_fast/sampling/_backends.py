@@ -68,8 +68,16 @@ class CpuBackend:
         """The two tables that can be replaced, and the C++ view that keeps all of them alive."""
         state = self._state
         history, entries = state.history, state.entries
-        arrays = (table.numpy() for table in (state.header, state.permitted, history, entries))
-        return history, entries, _native.SamplerTables(state.vocab_size, self._fill_token, *arrays)
+        tables = _native.SamplerTables(
+            state.vocab_size,
+            self._fill_token,
+            state.header.numpy(),
+            state.permitted.numpy(),
+            history.numpy(),
+            entries.numpy(),
+            state.histories,
+        )
+        return history, entries, tables
 
 
 class ReferenceBackend:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from atom_fast import _native
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.errors import Status
 from atom_fast._contract.layout import FIELD, HEADER, PackedParams, pack
@@ -20,8 +21,11 @@ _STEPS_BETWEEN_LOOKS = 512
 
 
 class RowState:
-    """A row is its parameters, key and history. Each step derives counts and bans anew from
-    those, so rolling back, reordering and saving have nothing else to keep in line.
+    """A row is its parameters, key and history. Nothing else is saved.
+
+    On a GPU each step derives counts and bans anew from the history. On a CPU, `histories` keeps
+    an index of each long one, and knows which rows share a prefix. It finds appended tokens by
+    itself, but must be told whenever a row loses tokens: see csrc/sampling/histories.h.
 
     The tables have one spare row at the end. It takes the writes of skipped rows in `accept`, and
     its status keeps the failures that belong to no row: see `error_from_status`.
@@ -54,6 +58,7 @@ class RowState:
         self.history = self._table((max_history or 0) + 1)
         entries = _SPARE_ENTRIES[device.type] if max_entries is None else max_entries
         self.entries = self._table(entries + 1, 2)
+        self.histories = _native.Histories(self.rows, vocab_size)
         self.write(0, rows, replacing=False)
 
     @property
@@ -90,6 +95,7 @@ class RowState:
         span = slice(first, first + len(rows))
         if replacing:
             self._keep_failures(self.status[span])
+            self.histories.forget(span.start, span.stop)
         _upload(self.header, span, header)
         _upload(self.permitted, span, permitted)
         _upload(self.history, np.s_[span, :longest], history)
@@ -137,6 +143,8 @@ class RowState:
     def accept(self, tokens: torch.Tensor, slots: torch.Tensor) -> None:
         """Appends tokens without reading anything back. Bad ones become row failures."""
         self.make_room()
+        if self.header.is_cpu and self._accept_on_host(tokens.tolist(), slots.tolist()):
+            return
         named = (slots >= 0) & (slots < self.rows)
         rows = torch.where(named, slots, self.rows)
         uses = torch.zeros_like(self.status).index_add_(0, rows, named.int())
@@ -152,35 +160,63 @@ class RowState:
         self.history[torch.where(recorded, rows, self.rows), lengths] = tokens.int()
         self.header[:, _LENGTH_AND_STEP].index_add_(0, rows, recorded.long()[:, None].expand(-1, 2))
 
+    def _accept_on_host(self, tokens: list[int], slots: list[int]) -> bool:
+        """The usual case, without torch's cost per call. If a row would fail, does nothing."""
+        given = {slot: token for slot, token in zip(slots, tokens, strict=True) if slot != -1}
+        in_range = all(
+            0 <= slot < self.rows and 0 <= token < self.vocab_size for slot, token in given.items()
+        )
+        if not in_range or len(given) + slots.count(-1) != len(slots):
+            return False
+        header, rows = self.header.numpy(), np.array(list(given), np.int64)
+        lengths = header[rows, FIELD["length"]]
+        if lengths.max(initial=0) >= self.history_capacity:
+            return False
+        self.history.numpy()[rows, lengths] = list(given.values())
+        header[rows, _LENGTH_AND_STEP] += 1
+        return True
+
     def rollback(self, counts: Sequence[int]) -> None:
-        for row, (count, step) in enumerate(zip(counts, self.headers()["step"], strict=True)):
+        header = self.header.numpy(force=True)
+        steps = header[: self.rows, FIELD["step"]].tolist()
+        for row, (count, step) in enumerate(zip(counts, steps, strict=True)):
             if count > step:
                 raise ValueError(
                     f"counts takes {count} from row {row}, which has {step} tokens since its reset"
                 )
-        undone = torch.tensor(counts, dtype=torch.int64, device=self.device)
-        self.header[: self.rows, _LENGTH_AND_STEP] -= undone[:, None]
+        if self.header.is_cpu:
+            header[: self.rows, _LENGTH_AND_STEP] -= np.array(counts, np.int64)[:, None]
+            self.histories.cut(header)
+        else:
+            undone = torch.tensor(counts, dtype=torch.int64, device=self.device)
+            self.header[: self.rows, _LENGTH_AND_STEP] -= undone[:, None]
 
     def reorder(self, sources: Sequence[int]) -> None:
         moved = [row for row, source in enumerate(sources) if source != row]
         if not moved:
             return
         dropped = sorted(set(moved) - set(sources))
-        targets, origins = self._indices(moved), self._indices([sources[row] for row in moved])
-        if dropped:
-            self._keep_failures(self.status[self._indices(dropped)])
-        used = self.headers()["length"].max() if self.header.is_cpu else self.history_capacity
-        for table in (
-            self.header,
-            self.status,
-            self.permitted,
-            self.history[:, :used],
-            self.entries,
-        ):
-            table[targets] = table[origins]
+        order = np.array(sources, np.int64)
+        if self.header.is_cpu:
+            self._move_on_host(order, moved, dropped)
+        else:
+            targets, origins = self._indices(moved), self._indices([sources[row] for row in moved])
+            if dropped:
+                self._keep_failures(self.status[self._indices(dropped)])
+            for table in (self.header, self.status, self.permitted, self.history, self.entries):
+                table[targets] = table[origins]
         self.params = [self.params[source] for source in sources]
-        self.written = self.written[list(sources)]
+        self.written = self.written.take(order)
         self.revision += 1
+
+    def _move_on_host(self, order: NDArray[np.int64], moved: list[int], dropped: list[int]) -> None:
+        header, status = self.header.numpy(), self.status.numpy()
+        self.histories.reorder(order, header, self.history.numpy())
+        status[self.rows] = status[[*dropped, self.rows]].max()
+        targets = np.array(moved)
+        origins = order[targets]
+        for table in (header, status, self.permitted.numpy(), self.entries.numpy()):
+            table[targets] = table[origins]
 
     def rekey(self, row: int, params: SamplingParams, seed: int) -> None:
         key = np.array([seed, 0], np.uint64).view(np.int64)

@@ -10,6 +10,7 @@
 #include "bindings/atoms_ids.inl"
 #include "bindings/atoms_packets.inl"
 #include "bindings/grammar.inl"
+#include "bindings/histories.inl"
 #include "bindings/nats.inl"
 #include "bindings/phrases.inl"
 #include "bindings/sampling.inl"
@@ -36,6 +37,7 @@ void bind_isa(pybind11::module_& module) {
 PYBIND11_MODULE(_native, module) {
   using namespace atom_fast::bindings;
   bind_isa(module);
+  for_histories::bind_histories(module);
   for_sampling::bind_sampling(module);
   for_nats::bind_nats(module);
   for_atoms::bind_atoms(module);

@@ -8,6 +8,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/objects.h"
+#include "sampling/histories.h"
 #include "sampling/step.h"
 
 namespace atom_fast::bindings::for_sampling {
@@ -72,14 +73,17 @@ class SamplerTables {
  public:
   SamplerTables(std::size_t vocab_size, std::int32_t fill_token, Array<std::int64_t> header,
                 Array<std::int32_t> permitted, Array<std::int32_t> history,
-                Array<std::int32_t> entries)
-      : owners_(py::make_tuple(header, permitted, history, entries)), fill_token_(fill_token) {
+                Array<std::int32_t> entries, py::object histories)
+      : owners_(py::make_tuple(header, permitted, history, entries, histories)),
+        fill_token_(fill_token) {
+    auto& kept = histories.cast<Histories&>();
     const py::ssize_t rows = header.shape(0);
     const bool fit = vocab_size > 0 && rows > 0 && header.ndim() == 2 &&
                      header.shape(1) == sizeof(Header) / 8 && permitted.shape(0) == rows &&
                      permitted.size() == rows * py::ssize_t(words_for(vocab_size)) &&
                      history.shape(0) == rows && history.ndim() == 2 && history.size() > 0 &&
-                     entries.shape(0) == rows && entries.ndim() == 3 && entries.shape(2) == 2;
+                     entries.shape(0) == rows && entries.ndim() == 3 && entries.shape(2) == 2 &&
+                     py::ssize_t(kept.rows()) == rows - 1 && kept.vocab_size() == vocab_size;
     if (!fit) throw std::invalid_argument("the sampler's tables have the wrong shapes");
     tables_ = {std::size_t(rows - 1),
                vocab_size,
@@ -88,7 +92,8 @@ class SamplerTables {
                history.mutable_data(),
                std::size_t(history.shape(1)),
                reinterpret_cast<const Entry*>(entries.data()),
-               std::size_t(entries.shape(1))};
+               std::size_t(entries.shape(1)),
+               &kept};
   }
 
   bool run(py::handle given, int logit_type, py::handle status, std::size_t threads) const {
@@ -155,10 +160,10 @@ void bind_sampling(py::module_& module) {
   // No conversions: a step would write to the converted copy.
   py::class_<SamplerTables>(module, "SamplerTables")
       .def(py::init<std::size_t, std::int32_t, Array<std::int64_t>, Array<std::int32_t>,
-                    Array<std::int32_t>, Array<std::int32_t>>(),
+                    Array<std::int32_t>, Array<std::int32_t>, py::object>(),
            py::arg("vocab_size"), py::arg("fill_token"), py::arg("header").noconvert(),
            py::arg("permitted").noconvert(), py::arg("history").noconvert(),
-           py::arg("entries").noconvert())
+           py::arg("entries").noconvert(), py::arg("histories"))
       .def("run", &SamplerTables::run);
   module.def("sampler_row_layout", &row_layout);
 }

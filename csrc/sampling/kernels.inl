@@ -11,6 +11,7 @@ namespace {
 #include "simd/compress.inl"
 #include "simd/total.inl"
 #include "sampling/scores.inl"
+#include "sampling/tallies.inl"
 #include "sampling/weights.inl"
 #include "sampling/select.inl"
 #include "sampling/filters.inl"
@@ -34,7 +35,7 @@ void write_probabilities(const Scores& scores, const Words& words, const Weigher
 Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace, Wanted wanted) {
   const Scores scores(logits, workspace);
   Words words = scores.all_words(row.vocab_size);
-  if (!scores.find_maxima(words) || !score_edited(row, logits, workspace)) {
+  if (!scores.find_maxima(words) || !score_all_edited(row, logits, workspace)) {
     return Status::kNotFinite;
   }
   const float best = largest(words.maxima, words.count);

@@ -28,10 +28,6 @@ void mark_unmasked(const RowView& row, const Bitmask& bitmask, std::uint32_t* al
 // Bans whatever has followed the history's last n - 1 tokens before. The search is Knuth, Morris
 // and Pratt's, so a history that loops costs its length and not n times that.
 void ban_repeated_ngrams(const RowView& row, std::size_t n, Workspace& workspace) {
-  if (n == 1) {
-    for (std::int32_t token : row.history) ban(row, token, workspace);
-    return;
-  }
   auto &opening = workspace.opening, &borders = workspace.borders;
   opening.assign(row.history.end() - (n - 1), row.history.end());
   // borders[m]: how much of the opening still matches once a match of m tokens cannot go on.
@@ -69,11 +65,22 @@ void ban_bad_words(const RowView& row, Workspace& workspace) {
 
 }  // namespace
 
-void mark_allowed(const RowView& row, const Bitmask& bitmask, Workspace& workspace) {
+void mark_allowed(const RowView& row, const HistoryIndex* index, const Bitmask& bitmask,
+                  Workspace& workspace) {
   const Header& header = row.header;
   mark_unmasked(row, bitmask, workspace.plain.data());
-  for (std::int32_t token : row.history.last(header.ban_window)) ban(row, token, workspace);
-  if (const std::uint64_t n = header.no_repeat_ngram; n && n <= row.history.size) {
+  if (index && !index->banned.empty()) {
+    std::uint32_t* const plain = workspace.plain.data();
+    const std::uint32_t* const banned = index->banned.bits();
+    for (std::size_t word = 0; word < words_for(row.vocab_size); ++word)
+      plain[word] &= ~banned[word];
+  } else {
+    for (std::int32_t token : row.banned()) ban(row, token, workspace);
+  }
+  if (index && !index->ngrams.empty()) {
+    index->ngrams.for_each_follower(index->tokens,
+                                    [&](std::int32_t token) { ban(row, token, workspace); });
+  } else if (const std::uint64_t n = header.no_repeat_ngram; n > 1 && n <= row.history.size) {
     ban_repeated_ngrams(row, n, workspace);
   }
   ban_bad_words(row, workspace);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "sampling/history_index.h"
 #include "sampling/rows.h"
 #include "sampling/workspace.h"
 
@@ -11,7 +12,8 @@ namespace atom_fast::sampling {
 
 using Bitmask = std::optional<Run<std::uint32_t>>;
 
-// Fills workspace.plain with a bit for each allowed token.
-void mark_allowed(const RowView& row, const Bitmask& bitmask, Workspace& workspace);
+// Fills workspace.plain with a bit for each allowed token. The index may be null.
+void mark_allowed(const RowView& row, const HistoryIndex* index, const Bitmask& bitmask,
+                  Workspace& workspace);
 
 }  // namespace atom_fast::sampling

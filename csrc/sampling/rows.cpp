@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "sampling/histories.h"
+
 namespace atom_fast::sampling {
 
 RowView::RowView(const Tables& tables, std::size_t row)
     : header(tables.headers[row]),
       vocab_size(tables.vocab_size),
-      permitted(tables.permitted + row * words_for(vocab_size)) {
+      permitted(tables.permitted + row * words_for(vocab_size)),
+      index(tables.histories ? &tables.histories->index(row) : nullptr) {
   const auto length = std::clamp<std::int64_t>(header.length, 0, tables.history_columns - 1);
   history = {tables.history + row * tables.history_columns, std::size_t(length)};
 

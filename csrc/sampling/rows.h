@@ -58,6 +58,9 @@ struct Entry {
   std::int32_t value;
 };
 
+class Histories;
+struct IndexSlot;
+
 // Each table is contiguous, with one row for each state row.
 struct Tables {
   std::size_t rows;
@@ -68,6 +71,7 @@ struct Tables {
   std::size_t history_columns;  // one more than the capacity
   const Entry* entries;
   std::size_t entry_columns;
+  Histories* histories = nullptr;  // without it, each step rereads the history
 };
 
 template <typename Item>
@@ -91,11 +95,21 @@ struct RowView {
 
   bool has_token(std::int32_t token) const { return std::uint32_t(token) < vocab_size; }
 
+  // The ends of the history that the repetition penalty, the other two, and the bans look at.
+  Run<std::int32_t> penalized() const { return history.last(header.penalty_window); }
+  Run<std::int32_t> counted() const {
+    return header.counts_new_only ? penalized().last(header.step) : penalized();
+  }
+  Run<std::int32_t> banned() const {
+    return header.no_repeat_ngram == 1 ? history : history.last(header.ban_window);
+  }
+
   Header header;
   std::size_t vocab_size;
   const std::uint32_t* permitted;
   Run<std::int32_t> history;
   Run<Entry> bias, forced, stops, bad_words;
+  IndexSlot* index;  // or null
 };
 
 }  // namespace atom_fast::sampling

@@ -62,8 +62,9 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
     bitmask = {words ? words + index * request.bitmask_stride : words,
                std::size_t(request.bitmask_words)};
   }
-  mark_allowed(row, bitmask, workspace);
-  mark_edited(row, workspace);
+  const IndexLease lease(row, workspace);
+  mark_allowed(row, lease.get(), bitmask, workspace);
+  mark_edited(row, lease.get(), workspace);
   const std::ptrdiff_t offset = index * request.row_stride * simd::size_of(request.type);
   const Logits logits(static_cast<const char*>(request.logits) + offset, request.type,
                       request.token_stride, row.vocab_size, workspace);
@@ -159,10 +160,7 @@ std::size_t work_of(const Tables& tables, const Request& request) {
   for (std::size_t index = 0; index < request.rows; ++index) {
     const std::uint64_t slot = slot_of(request, index);
     if (slot >= tables.rows) continue;
-    const RowView row(tables, slot);
-    const std::size_t penalized = row.history.last(row.header.penalty_window).size;
-    const std::size_t searched = row.header.no_repeat_ngram ? row.history.size : 0;
-    work += kWorkOfARow + tables.vocab_size + 32 * penalized + 4 * searched;
+    work += kWorkOfARow + tables.vocab_size + work_of_history(RowView(tables, slot));
   }
   return work;
 }

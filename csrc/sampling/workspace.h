@@ -32,6 +32,14 @@ union Adjustment {
   float score;
 };
 
+class Tally;
+
+// The edited tokens that are scored from a tally, if there is one.
+struct Tallied {
+  const Tally* tally;
+  Scratch<std::uint32_t> bits;
+};
+
 struct Workspace {
   explicit Workspace(std::size_t words) : words(words) {}
 
@@ -43,7 +51,9 @@ struct Workspace {
   // Two disjoint sets of bits, which together are the allowed tokens.
   Scratch<std::uint32_t> plain{words}, edited{words};
   Scratch<Adjustment> adjustments{tokens};  // by token, valid where `edited` has a bit
-  Scratch<std::int32_t> edited_tokens{tokens};
+  Tallied counted{nullptr, Scratch<std::uint32_t>{words}};
+  Tallied seen{nullptr, Scratch<std::uint32_t>{words}};
+  Scratch<std::int32_t> edited_tokens{tokens};  // the others
   std::size_t edited_count = 0;
   std::vector<std::int32_t> opening, borders;  // of an n-gram
 
