@@ -6,7 +6,6 @@ namespace atom_fast::sampling {
 namespace {
 
 constexpr std::uint64_t kBase = 0x9E3779B97F4A7C15;
-constexpr std::size_t kFirstBuckets = 64;
 
 std::uint32_t scramble(std::uint64_t value) { return (value ^ value >> 32) * kBase >> 32; }
 
@@ -18,7 +17,7 @@ void Ngrams::cover(const Tokens& history, std::size_t n) {
     n_ = n;
   }
   if (n < 2) return;
-  if (by_opening_.empty()) by_opening_ = by_whole_ = std::vector<Link>(kFirstBuckets, kNone);
+  reserve(history, grams_.size() + history.size() - end_);
 
   // The opening's tokens as the digits of a number, which rolls on by a token in constant time.
   std::size_t last = std::max(end_, n - 1);
@@ -61,14 +60,19 @@ std::size_t Ngrams::find_or_add(const Tokens& history, std::size_t last, std::ui
     }
     link = gram.next_by_whole;
   }
-  if (grams_.size() == by_opening_.size()) {
-    by_opening_.assign(2 * grams_.size(), kNone);
-    by_whole_.assign(2 * grams_.size(), kNone);
-    for (Link gram = 0; gram < grams_.size(); ++gram) link(history, gram);
-  }
   grams_.push_back({std::uint32_t(last), opening, kNone, kNone});
   link(history, grams_.size() - 1);
   return 0;
+}
+
+void Ngrams::reserve(const Tokens& history, std::size_t grams) {
+  if (grams <= by_opening_.size()) return;
+  std::size_t buckets = 1;
+  while (buckets < grams) buckets *= 2;
+  grams_.reserve(buckets);
+  by_opening_.assign(buckets, kNone);
+  by_whole_.assign(buckets, kNone);
+  for (Link gram = 0; gram < grams_.size(); ++gram) link(history, gram);
 }
 
 void Ngrams::link(const Tokens& history, Link index) {

@@ -49,6 +49,7 @@ class Ngrams {
   std::size_t bucket(std::uint32_t hash) const { return hash & (by_opening_.size() - 1); }
   std::size_t whole_bucket(std::uint32_t opening, std::int32_t token) const;
   std::size_t find_or_add(const Tokens& history, std::size_t last, std::uint32_t opening);
+  void reserve(const Tokens& history, std::size_t grams);
   void link(const Tokens& history, Link gram);
 
   std::size_t n_ = 0, end_ = 0;
