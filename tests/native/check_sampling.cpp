@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "sampling/step.h"
+#include "sampling_histories.h"
 #include "sampling_oracle.h"
 #include "simd/isa.h"
 
@@ -24,6 +25,7 @@ using namespace atom_fast;
 using simd::FloatType;
 
 constexpr int kTrials = 3000;
+constexpr int kWalks = 40;
 constexpr std::int32_t kFillToken = -7;
 
 // The standard's distributions differ between libraries, so only its engine is used.
@@ -345,6 +347,12 @@ int main() {
     std::printf(
         "sampling, %s: %d trials (%d failing rows, %d near top-p's edge), digest %016" PRIx64 "\n",
         simd::isa_name(isas[index]).c_str(), kTrials, failed_rows, near_edges, digests[index]);
+  }
+  for (int number = 0; number < kWalks; ++number) {
+    simd::set_isa(simd::isa_name(isas[number % isas.size()]));
+    if (histories::walk_is_right(number)) continue;
+    std::printf("sampling: walk %d left an index or a history wrong\n", number);
+    ++faults;
   }
   std::printf("sampling: %d faults\n", faults);
   return faults != 0;
