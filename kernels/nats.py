@@ -8,8 +8,10 @@ program, so a few wide rows still fill a GPU. With B the largest b of a row, `co
 A NaN, a +inf, or a row of nothing but -inf makes that sum NaN with no test for it.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -47,36 +49,47 @@ def write_nats(
     `offsets` says where each row starts, in elements. Each target is an id below V, or is negative
     and ignored.
     """
-    if INTERPRETED:
-        _launch(0, logits, offsets, targets, out)
-        return
-    with torch.cuda.device(logits.device):
-        stream = triton.runtime.driver.active.get_current_stream(logits.device.index)
-        _launch(stream, logits, offsets, targets, out)
-
-
-def _launch(
-    stream: int,
-    logits: torch.Tensor,
-    offsets: torch.Tensor,
-    targets: torch.Tensor,
-    out: torch.Tensor,
-) -> None:
     rows, vocab_size = len(out), logits.shape[-1]
-    *row_strides, column_stride = logits.stride()
-    steps = (stride * logits.dtype.itemsize for stride in row_strides)
-    aligned = column_stride == 1 and math.gcd(logits.data_ptr(), *steps) % 16 == 0
-    kernels = variant(logits.dtype, aligned, TILES, logits.device.index)
+    kernels = variant(logits.dtype, is_aligned(logits), TILES, logits.device.index)
     tiles = triton.cdiv(vocab_size, TILES.logits)
     summaries = out.new_empty(rows, tiles, 2)
-    shared = (*map(address, (logits, offsets, targets, summaries)), column_stride, tiles)
-    kernels.summarize.launch(rows * tiles, stream, *shared, vocab_size)
-    kernels.combine.launch(rows, stream, *shared, address(out))
+    shared = (*map(address, (logits, offsets, targets, summaries)), logits.stride(-1), tiles)
+    with stream_of(logits.device) as stream:
+        kernels.summarize.launch(rows * tiles, stream, *shared, vocab_size)
+        kernels.combine.launch(rows, stream, *shared, address(out))
+
+
+@contextlib.contextmanager
+def stream_of(device: torch.device) -> Iterator[int]:
+    """Makes the device current, and gives its stream."""
+    if INTERPRETED:
+        yield 0
+        return
+    with torch.cuda.device(device):
+        yield triton.runtime.driver.active.get_current_stream(device.index)
+
+
+def is_aligned(logits: torch.Tensor) -> bool:
+    """Whether the rows are contiguous and start on 16 bytes."""
+    *row_strides, column_stride = logits.stride()
+    steps = (stride * logits.dtype.itemsize for stride in row_strides)
+    return column_stride == 1 and math.gcd(logits.data_ptr(), *steps) % 16 == 0
 
 
 @functools.cache
 def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int | None) -> Variant:
-    """Aligned rows are contiguous and start on 16 bytes. A loaded kernel belongs to one device."""
+    """A loaded kernel belongs to one device."""
+    arguments, constants = signature(dtype, aligned, tiles)
+    return Variant(
+        Kernel(summarize, arguments, constants, warps=4),
+        Kernel(combine, arguments, constants, warps=1),
+    )
+
+
+def signature(
+    dtype: torch.dtype, aligned: bool, tiles: Tiles
+) -> tuple[dict[str, Argument], dict[str, int]]:
+    """The kernels' arguments and constants, by name."""
     arguments = {
         "logits": Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1),
         **dict.fromkeys(("offsets", "targets"), Argument("*i64")),
@@ -89,10 +102,42 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
         "LOGITS": tiles.logits,
         "SUMMARIES": tiles.summaries,
     }
-    return Variant(
-        Kernel(summarize, arguments, constants, warps=4),
-        Kernel(combine, arguments, constants, warps=1),
-    )
+    return arguments, constants
+
+
+@triton.jit
+def load_tile(
+    logits: tl.tensor,
+    offset: tl.tensor,
+    first: tl.tensor,
+    column_stride: tl.tensor,
+    vocab_size: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    LOGITS: tl.constexpr,
+) -> tl.tensor:
+    """float32 [LOGITS] from token `first` on, padded with -inf. `offset` points to the row's."""
+    start = logits + tl.multiple_of(tl.load(offset), ALIGNMENT)
+    tokens = first + tl.arange(0, LOGITS)
+    places = start + (tokens if ALIGNMENT > 1 else tokens * column_stride)
+    # A mask would split the wide loads, so only a row's last tile has one.
+    if first + LOGITS <= vocab_size:
+        scores = tl.load(places).to(tl.float32)
+    else:
+        present = tokens < vocab_size
+        scores = tl.where(present, tl.load(places, mask=present).to(tl.float32), -INF)
+    return scores
+
+
+@triton.jit
+def best_of_tiles(
+    bests: tl.tensor, tiles: tl.tensor, FIELDS: tl.constexpr, SUMMARIES: tl.constexpr
+) -> tl.tensor:
+    """A row's best logit. `bests` points to its first [SUMMARIES] summaries, of FIELDS floats."""
+    tops = tl.full((SUMMARIES,), -INF, tl.float32)
+    for first in range(0, tiles, SUMMARIES):
+        live = first + tl.arange(0, SUMMARIES) < tiles
+        tops = tl.maximum(tops, tl.load(bests + FIELDS * first, mask=live, other=-INF))
+    return tl.max(tops)
 
 
 @triton.jit
@@ -116,15 +161,9 @@ def summarize(
     program = tl.program_id(0)
     row, first = program // tiles, (program % tiles).to(tl.int64) * LOGITS
     if tl.load(targets + row) >= 0:
-        start = logits + tl.multiple_of(tl.load(offsets + row), ALIGNMENT)
-        tokens = first + tl.arange(0, LOGITS)
-        places = start + (tokens if ALIGNMENT > 1 else tokens * column_stride)
-        # A mask would split the wide loads, so only a row's last tile has one.
-        if first + LOGITS <= vocab_size:
-            scores = tl.load(places).to(tl.float32)
-        else:
-            present = tokens < vocab_size
-            scores = tl.where(present, tl.load(places, mask=present).to(tl.float32), -INF)
+        scores = load_tile(
+            logits, offsets + row, first, column_stride, vocab_size, ALIGNMENT, LOGITS
+        )
         best = tl.max(scores)
         summary = summaries + 2 * program.to(tl.int64)
         tl.store(summary, best)
@@ -151,11 +190,7 @@ def combine(
     if target >= 0:
         lanes = tl.arange(0, SUMMARIES)
         pairs = summaries + 2 * (row * tiles + lanes)
-        tops = tl.full((SUMMARIES,), -INF, tl.float32)
-        for first in range(0, tiles, SUMMARIES):
-            live = first + lanes < tiles
-            tops = tl.maximum(tops, tl.load(pairs + 2 * first, mask=live, other=-INF))
-        top = tl.max(tops)
+        top = best_of_tiles(pairs, tiles, 2, SUMMARIES)
 
         totals = tl.zeros((SUMMARIES,), tl.float32)
         for first in range(0, tiles, SUMMARIES):
