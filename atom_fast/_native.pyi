@@ -132,6 +132,36 @@ def token_nats(
     out: NDArray[np.float32],
     threads: int,
 ) -> None: ...
+def token_logprobs(
+    logits: int,
+    type: int,
+    vocab_size: int,
+    token_stride: int,
+    scale: float,
+    threads: int,
+    offsets: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    logprobs: NDArray[np.float32],
+    entropy: NDArray[np.float32],
+    softmaxes: NDArray[np.float32],
+) -> None: ...
+
+# `out` is the address of the contiguous gradient.
+def token_logprobs_gradient(
+    logits: int,
+    type: int,
+    vocab_size: int,
+    token_stride: int,
+    scale: float,
+    threads: int,
+    out: int,
+    offsets: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    softmaxes: NDArray[np.float32],
+    by_logprob: NDArray[np.float32],
+    by_entropy: NDArray[np.float32],
+    /,
+) -> None: ...
 
 class Network:
     is_empty: bool

@@ -1,4 +1,4 @@
-// The vector part of token_nats, for one row. kernels.inl is its body.
+// The vector part of token_nats and token_logprobs, for one row. kernels.inl is its body.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,8 @@
 
 namespace atom_fast::nats {
 
+constexpr double kLn2 = 0.6931471805599453;
+
 struct LogitRow {
   const char* first;
   simd::FloatType type;
@@ -19,20 +21,41 @@ struct LogitRow {
   std::ptrdiff_t step;  // in bytes
 };
 
-// `total` is the sum of exp(logit - best). Unless `best` is finite, the row is no distribution.
+// A token's gap is (logit - best) / temperature, and `scale` is log2(e) / temperature.
+// Unless `best` is finite, the row is no distribution.
 struct Mass {
   float best;
-  double total;
+  double total;   // the sum of exp(gap)
+  double moment;  // the sum of gap * exp(gap)
 };
 
-using Kernel = Mass(const LogitRow& row);
+// With power = (logit - best) * scale, a logit's gradient is inverse_temperature times
+// 2 ** power * (per_power * power + constant), to which the target's adds `at_target`.
+struct Slope {
+  float best, scale, inverse_temperature;
+  float per_power, constant, at_target;
+  std::ptrdiff_t target;
+};
+
+struct Kernels {
+  Mass (*mass_of)(const LogitRow& row);  // at temperature 1, and without the moment
+  Mass (*scaled_mass_of)(const LogitRow& row, float scale);
+  void (*write_gradient)(const LogitRow& row, const Slope& slope, char* out);
+};
 
 namespace baseline {
-Kernel mass_of;
+extern const Kernels kKernels;
 }
 
 namespace avx2 {
-Kernel mass_of;
+extern const Kernels kKernels;
+}
+
+inline const Kernels& active_kernels() {
+#ifdef ATOM_FAST_X86
+  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
+#endif
+  return baseline::kKernels;
 }
 
 }  // namespace atom_fast::nats

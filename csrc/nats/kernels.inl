@@ -61,11 +61,17 @@ float best_of(const char* block, int count) {
   return lane_bits(nans) ? NAN : fold_lanes(best, Largest{});
 }
 
+// A token weighs 2 ** this. It stops where the weight is 0, so that their product is never NaN.
+inline Floats power_of(Floats logits, float best, float scale) {
+  return larger((logits - best) * scale, splat(-127));
+}
+
 // Memory is idle while the exponentials run, so the `upcoming` block is fetched meanwhile.
-template <Type kType>
-double weigh(const char* block, int count, float best, const char* upcoming) {
+template <Type kType, bool kScaled>
+void weigh(const char* block, int count, float scale, const char* upcoming, Mass& mass) {
   constexpr int kBytes = simd::size_of(kType);
-  Total total;
+  const float best = mass.best;
+  Total total, moment;
   for (int first = 0; first < count; first += kGroup) {
     for (int line = 0; line < kGroup * kBytes; line += kCacheLine) {
       __builtin_prefetch(upcoming + first * kBytes + line);
@@ -73,11 +79,22 @@ double weigh(const char* block, int count, float best, const char* upcoming) {
     for (int position = 0; position < Total::kStride; position += kLanes) {
       Floats terms[kTerms];
       load_terms<kType>(block + first * kBytes, position, terms);
-      for (Floats& term : terms) term = exp2_lanes<0, short_series>((term - best) * kLog2E);
+      if constexpr (kScaled) {
+        Floats products[kTerms];
+        for (int term = 0; term < kTerms; ++term) {
+          const Floats power = power_of(terms[term], best, scale);
+          terms[term] = exp2_of_bounded<0, short_series>(power);
+          products[term] = terms[term] * power;
+        }
+        moment.add(position, fold_vectors<kTerms>(products, Sum{}));
+      } else {
+        for (Floats& term : terms) term = exp2_lanes<0, short_series>((term - best) * kLog2E);
+      }
       total.add(position, fold_vectors<kTerms>(terms, Sum{}));
     }
   }
-  return total.value();
+  mass.total += total.value();
+  if constexpr (kScaled) mass.moment += kLn2 * moment.value();
 }
 
 // Copies logits side by side, and fills their last group with -inf. Returns the new count.
@@ -97,11 +114,18 @@ int gather(const char* from, std::ptrdiff_t step, int count, char* to) {
   return count;
 }
 
-template <Type kType>
-Mass mass_as(const LogitRow& row) {
+// Every gap so far falls by the same amount when the best logit rises.
+inline Mass raised(const Mass& mass, float best, double inverse_temperature) {
+  if (mass.best == -INFINITY) return {best, 0, 0};
+  const double shift = (double(mass.best) - best) * inverse_temperature, factor = std::exp(shift);
+  return {best, mass.total * factor, (mass.moment + mass.total * shift) * factor};
+}
+
+template <Type kType, bool kScaled>
+Mass mass_as(const LogitRow& row, float scale) {
   constexpr int kBytes = simd::size_of(kType);
   char gathered[kBlock * kBytes];
-  Mass mass{-INFINITY, 0};
+  Mass mass{-INFINITY, 0, 0};
   for (std::ptrdiff_t first = 0; first < row.size; first += kBlock) {
     int count = std::min<std::ptrdiff_t>(kBlock, row.size - first);
     const char* block = row.first + first * row.step;
@@ -111,19 +135,26 @@ Mass mass_as(const LogitRow& row) {
       block = gathered;
     }
     const float best = best_of<kType>(block, count);
-    if (!(best < INFINITY)) return {NAN, 0};
+    if (!(best < INFINITY)) return {NAN, 0, 0};
     if (best == -INFINITY) continue;
-    if (best > mass.best) mass = {best, mass.total * std::exp(double(mass.best) - best)};
+    if (best > mass.best) mass = raised(mass, best, kScaled ? scale * kLn2 : 1);
     const bool followed = in_place && first + 2 * kBlock <= row.size;
-    mass.total += weigh<kType>(block, count, mass.best, followed ? block + kBlock * kBytes : block);
+    weigh<kType, kScaled>(block, count, scale, followed ? block + kBlock * kBytes : block, mass);
   }
   return mass;
 }
 
+template <bool kScaled>
+Mass mass_at(const LogitRow& row, float scale) {
+  if (row.type == Type::kFloat32) return mass_as<Type::kFloat32, kScaled>(row, scale);
+  if (row.type == Type::kFloat16) return mass_as<Type::kFloat16, kScaled>(row, scale);
+  return mass_as<Type::kBfloat16, kScaled>(row, scale);
+}
+
+Mass mass_of(const LogitRow& row) { return mass_at<false>(row, kLog2E); }
+
+#include "nats/gradient.inl"
+
 }  // namespace
 
-Mass mass_of(const LogitRow& row) {
-  if (row.type == Type::kFloat32) return mass_as<Type::kFloat32>(row);
-  if (row.type == Type::kFloat16) return mass_as<Type::kFloat16>(row);
-  return mass_as<Type::kBfloat16>(row);
-}
+const Kernels kKernels = {mass_of, mass_at<true>, write_gradient};

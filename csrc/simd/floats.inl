@@ -178,13 +178,18 @@ inline Floats exp2_series(Floats rest) {
   return series * rest + 1.0f;
 }
 
+// As exp2_lanes, for a power of at least -127 - kShift.
+template <int kShift = 0, Floats kSeries(Floats) = exp2_series>
+inline Floats exp2_of_bounded(Floats power) {
+  // Adding this rounds to a whole number, and leaves the result's biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127 + kShift;
+  const Floats rounded = power + kRounder, rest = power - (rounded - kRounder);
+  return kSeries(rest) * Floats(Uints(rounded) << 23);
+}
+
 // 2 ** (power + kShift), as close as the series is, for results up to 2 ** 127. It is 0 for NaN and
 // where it would be subnormal.
 template <int kShift = 0, Floats kSeries(Floats) = exp2_series>
 inline Floats exp2_lanes(Floats power) {
-  // Adding this rounds to a whole number, and leaves the result's biased exponent in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127 + kShift;
-  power = larger(power, splat(-127 - kShift));
-  const Floats rounded = power + kRounder, rest = power - (rounded - kRounder);
-  return kSeries(rest) * Floats(Uints(rounded) << 23);
+  return exp2_of_bounded<kShift, kSeries>(larger(power, splat(-127 - kShift)));
 }

@@ -1,5 +1,5 @@
-// token_nats against a plain sum in double, on every instruction set, with no Python. Each batch
-// ends where its allocation does, so a sanitizer sees any read past it.
+// token_nats and token_logprobs against plain sums in double, on every instruction set, with no
+// Python. Each batch ends where its allocation does, so a sanitizer sees any access past it.
 #include <algorithm>
 #include <cinttypes>
 #include <cmath>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "nats/nats.h"
+#include "nats/token_logprobs.h"
 #include "simd/isa.h"
 
 namespace {
@@ -87,7 +88,68 @@ double expected_of(const Trial& trial, int row) {
 
 double error_of(float found, double expected) {
   if (found == expected || (std::isnan(found) && std::isnan(expected))) return 0;
-  return std::abs(found - expected) / std::max(1.0, expected);
+  return std::abs(found - expected) / std::max(1.0, std::abs(expected));
+}
+
+void absorb(std::uint64_t& digest, float value) {
+  // The sign of a NaN is the processor's choice.
+  digest =
+      (digest ^ simd::bit_cast<std::uint32_t>(std::isnan(value) ? NAN : value)) * 0x100000001B3;
+}
+
+// Each token's log-probability, or one value for all if the row is ignored or has no target.
+std::vector<double> logs_of(const Trial& trial, int row, double temperature) {
+  const std::int64_t target = trial.targets[row];
+  std::vector<double> logs(trial.vocab_size, target == nats::kIgnored ? 0 : NAN);
+  if (target < 0 || target >= trial.vocab_size) return logs;
+  for (int token = 0; token < trial.vocab_size; ++token)
+    logs[token] = trial.at(row, token) / temperature;
+  const double best = *std::max_element(logs.begin(), logs.end());
+  double total = 0;
+  for (const double log : logs) total += std::exp(log - best);
+  const double log_total = std::log(total);
+  for (double& log : logs) log = log - best - log_total;
+  return logs;
+}
+
+// Returns how many of the results and of the gradient's items are wrong.
+int check_logprobs(const Trial& trial, const nats::Batch& batch, double temperature,
+                   std::size_t threads, std::uint64_t& digest) {
+  constexpr float kByLogprob[kRows] = {1, -0.5f, 0, 0.75f}, kByEntropy[kRows] = {0, 0.25f, 1, -1};
+  const float scale = 1 / (0.6931471805599453 * temperature);
+  const std::size_t width = simd::size_of(trial.type);
+  float logprobs[kRows], entropies[kRows];
+  nats::Softmax softmaxes[kRows];
+  std::vector<char> gradient(kRows * trial.vocab_size * width, 1);
+  nats::token_logprobs(batch, scale, threads, logprobs, entropies, softmaxes);
+  nats::token_logprobs_gradient(batch, scale, softmaxes, kByLogprob, kByEntropy, threads,
+                                gradient.data());
+
+  int faults = 0;
+  const double rounding = std::ldexp(1, -1 - kFractionBits[int(trial.type)]);
+  const auto compare = [&](float found, double expected, double allowed) {
+    absorb(digest, found);
+    faults += !(error_of(found, expected) <= allowed);
+  };
+  const auto surprise = [](double log) { return log == -INFINITY ? 0 : -log; };
+  for (int row = 0; row < kRows; ++row) {
+    const std::int64_t target = trial.targets[row];
+    const std::vector<double> logs = logs_of(trial, row, temperature);
+    double entropy = 0;
+    for (const double log : logs) entropy += std::exp(log) * surprise(log);
+    compare(logprobs[row], logs[std::clamp<std::int64_t>(target, 0, trial.vocab_size - 1)], 1e-5);
+    compare(entropies[row], entropy, 1e-5);
+    for (int token = 0; token < trial.vocab_size; ++token) {
+      const double probability = std::exp(logs[token]);
+      const double slope = kByLogprob[row] * ((token == target) - probability) +
+                           kByEntropy[row] * probability * (surprise(logs[token]) - entropy);
+      const double expected = target == nats::kIgnored ? 0 : slope / temperature;
+      const char* const item = &gradient[(row * trial.vocab_size + token) * width];
+      const double size = std::isnan(expected) ? 0 : std::min(1.0, std::abs(expected));
+      compare(simd::read_float(item, trial.type), expected, (rounding + 1e-5) * size + 1e-6);
+    }
+  }
+  return faults;
 }
 
 }  // namespace
@@ -110,10 +172,14 @@ int main() {
       for (int row = 0; row < kRows; ++row) {
         const double error = error_of(found[row], expected_of(trial, row));
         worst = std::max(worst, error);
-        digests[index] =
-            (digests[index] ^ simd::bit_cast<std::uint32_t>(found[row])) * 0x100000001B3;
+        absorb(digests[index], found[row]);
         if (error <= 1e-5) continue;
         std::printf("nats, %s: trial %d is wrong in row %d\n", isa.c_str(), number, row);
+        ++faults;
+      }
+      const double temperature = 0.5 + 0.3 * (number % 13);
+      if (const int wrong = check_logprobs(trial, batch, temperature, 2 + index, digests[index])) {
+        std::printf("logprobs, %s: trial %d has %d wrong values\n", isa.c_str(), number, wrong);
         ++faults;
       }
     }
