@@ -106,7 +106,8 @@ sanitize: build $(CHECKS:%=build/sanitize/%)
 	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -n 2 --capture=sys -k 'not triton' tests/test_examples.py \
-		tests/atoms tests/grammar tests/sampling tests/scoring/test_nats.py tests/scoring/test_phrases.py
+		tests/atoms tests/grammar tests/sampling tests/scoring/test_nats.py tests/scoring/test_phrases.py \
+		tests/scoring/test_token_logprobs.py
 
 neon-check: $(CHECKS:%=build/neon/%)
 	for check in $^; do $(ARM_RUN) $$check || exit; done

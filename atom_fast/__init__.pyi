@@ -31,11 +31,13 @@ from .sampling import Status as Status
 from .sampling import sample as sample
 from .scoring import MergingTokenizer as MergingTokenizer
 from .scoring import Score as Score
+from .scoring import TokenLogprobs as TokenLogprobs
 from .scoring import count_phrases as count_phrases
 from .scoring import merge_phrases as merge_phrases
 from .scoring import new_tokens as new_tokens
 from .scoring import score as score
 from .scoring import sign_code as sign_code
+from .scoring import token_logprobs as token_logprobs
 from .scoring import token_nats as token_nats
 
 __version__: str

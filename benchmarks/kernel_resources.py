@@ -16,12 +16,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from atom_fast.kernels import nats, variants
+from atom_fast.kernels import nats, token_logprobs, variants
 from atom_fast.kernels.launch import Kernel
 
 ARCHITECTURES = (80, 90)
 DTYPES = ("float32", "float16", "bfloat16")
-HOMES = {name: module for module in (variants, nats) for name in module.Variant._fields}
+HOMES = {name: home for home in (variants, nats, token_logprobs) for name in home.Variant._fields}
 
 # A multiprocessor's limits, which but for shared memory are the same on sm_80 and sm_90.
 _SHARED_BYTES = {80: 164 * 1024, 90: 228 * 1024}

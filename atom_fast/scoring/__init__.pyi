@@ -6,6 +6,8 @@ from ._phrases import count_phrases as count_phrases
 from ._phrases import merge_phrases as merge_phrases
 from ._score import Score as Score
 from ._score import score as score
+from ._token_logprobs import TokenLogprobs as TokenLogprobs
+from ._token_logprobs import token_logprobs as token_logprobs
 
 # isort: split
 # For the rest of the package, and not public.

@@ -31,14 +31,15 @@ def compiled_for(arch):
 def test_every_variant_compiles_well(arch, dtype):
     variants = [each for each in compiled_for(arch) if each["dtype"] == dtype]
     found = {(each["kernel"], each["aligned"]): each for each in variants}
-    assert len(found) == 20
+    assert len(found) == 26
     assert {name: each["spilled_bytes"] for name, each in found.items()} == dict.fromkeys(found, 0)
     assert min(each["programs_per_processor"] for each in variants) >= 2
 
     # Only the logits are loaded as vectors in the full passes.
-    for name in ("scan", "summarize"):
+    for name in ("scan", "summarize", "weigh", "differentiate"):
         assert "ld.global.v4.b32" in found[name, True]["instructions"]
         assert "ld.global.v4.b32" not in found[name, False]["instructions"]
+    assert "st.global.v4.b32" in found["differentiate", True]["instructions"]
 
     for aligned in (True, False):
         arithmetic = {

@@ -9,9 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from atom_fast import Sampler, token_nats
+from atom_fast import Sampler, token_logprobs, token_nats
 from atom_fast import SamplingParams as Params
 from atom_fast.kernels import nats, sampler
+from atom_fast.kernels import token_logprobs as logprob_kernels
 from atom_fast.kernels.launch import INTERPRETED
 from tests.kernels.hazards import recorded
 from tests.kernels.test_paths import HISTORY, SIZE, SMALL, VARIED
@@ -81,6 +82,23 @@ def test_token_nats_has_no_hazard(monkeypatch):
         token_nats(scrambled(3, 300).bfloat16(), torch.tensor([5, -100, 299]), backend="triton")
     assert record.scratch
     assert record.hazards() == set()
+
+
+@pytest.mark.parametrize("vocab_size", [300, 320])
+def test_token_logprobs_has_no_hazard(monkeypatch, vocab_size):
+    monkeypatch.setattr(logprob_kernels, "TILES", nats.Tiles(logits=64, summaries=2))
+    logits = scrambled(3, vocab_size).bfloat16().requires_grad_()
+    targets = torch.tensor([5, -100, 299])
+    with recorded() as record:
+        found = token_logprobs(logits, targets, backend="triton")
+        (gradient,) = torch.autograd.grad(sum(found).sum(), logits)
+    assert [event.kind for event in record.events].count("launch") == 3
+    assert record.scratch
+    assert record.hazards() == set()
+    # Only here does a row have more tiles than one program takes at a time.
+    expected = token_logprobs(logits, targets, backend="reference")
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(sum(expected).sum(), logits)[0])
 
 
 @triton.jit

@@ -201,6 +201,10 @@ SPECIMENS = {
     "SamplerLogitsProcessor": (lambda: _processor(0), _resumes),
     "SamplerLogitsProcessor-running": (lambda: _processor(3), _resumes),
     "Score": (lambda: atom_fast.Score(9.5, 4, 5, 3), lambda each: [*vars(each).values()]),
+    "TokenLogprobs": (
+        lambda: atom_fast.TokenLogprobs(torch.tensor([-0.5]), torch.tensor([2.0])),
+        lambda each: [each.logprobs.tolist(), each.entropy.tolist()],
+    ),
     "MergingTokenizer": (_merging_tokenizer, lambda each: [each.encode(TEXT), each.new_ids]),
     "reference.Atomizer": (lambda: _under_way(reference.Atomizer(9)), _goes_on),
     "reference.AtomPacket": (lambda: reference.Atomizer().encode(TEXT)[1], _packet),
