@@ -81,6 +81,12 @@ class Run:
     grids: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)  # table, row, column
     flaw: str | None = None  # Why its figures must stay out of the docs.
 
+    def add_cells(self, record: dict[str, Any]) -> None:
+        for cell in record.get("cells", ()):
+            table, row, column = cell["at"]
+            cells = self.grids.setdefault(table, {}).setdefault(row, {})
+            cells[column] = f"{figure(cell['value'])} {cell['unit']}"
+
     def find(self, table: str, pattern: str) -> Case:
         """The first case of `table` whose name matches the shell-style `pattern`."""
         for case in self.cases:
@@ -113,7 +119,10 @@ def _read_cpu_run(path: Path) -> Run:
     cpu = f"{machine['cpu'].get('brand_raw', machine['machine'])}, {machine['cpu']['count']} cores"
     versions = {"Python": machine["python_version"], **machine["software"]}
     measured = [case for case in cases.values() if case.ours]
-    return Run("cpu", f"{cpu}, {machine['isa']}", _listed(versions), measured)
+    run = Run("cpu", f"{cpu}, {machine['isa']}", _listed(versions), measured)
+    for entry in results["benchmarks"]:
+        run.add_cells(entry["extra_info"])
+    return run
 
 
 def _read_gpu_run(path: Path) -> Run:
@@ -124,10 +133,7 @@ def _read_gpu_run(path: Path) -> Run:
         for entry in record.get("times", ()):
             key = entry["table"], entry["case"]
             cases.setdefault(key, Case(*key, "steps")).add(entry, entry["quartiles"][1])
-        for cell in record.get("cells", ()):
-            table, row, column = cell["at"]
-            cells = run.grids.setdefault(table, {}).setdefault(row, {})
-            cells[column] = f"{figure(cell['value'])} {cell['unit']}"
+        run.add_cells(record)
     run.cases = [case for case in cases.values() if case.ours]
     passed = {each["stage"] for each in records if "jobs" in each and each["outcome"] == "passed"}
     if machine["rehearsal"]:

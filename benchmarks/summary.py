@@ -81,6 +81,12 @@ CPU_SUMMARY = [
         ("xgrammar", "llguidance"),
     ),
     Highlight("`token_nats`, 512 x 262,144 logits", "token_nats", "*", ("cross_entropy by row",)),
+    Highlight(
+        "`token_logprobs` with entropy, forward and backward, 512 x 49,152 logits",
+        "token_logprobs",
+        "* float32, with entropy",
+        ("log_softmax",),
+    ),
 ]
 GPU_SUMMARY = [
     Highlight(title, table, pattern, ("transformers",))

@@ -8,7 +8,8 @@ from benchmarks.gpu.runner import Command, Stage
 RELEASE_VARIABLE = "ATOM_FAST_GPU_RELEASE"
 
 _AS_RELEASE = ("env", f"{RELEASE_VARIABLE}=1")
-_SUITE = ("tests/kernels", "tests/sampling", "tests/scoring/test_nats.py", "tests/test_docs.py")
+_SCORING = ("tests/scoring/test_nats.py", "tests/scoring/test_token_logprobs.py")
+_SUITE = ("tests/kernels", "tests/sampling", *_SCORING, "tests/test_docs.py")
 
 
 def chosen(names: Collection[str], rehearsal: bool, keywords: str) -> list[Stage]:
@@ -67,7 +68,7 @@ def _sanitizer_tools(keywords: str) -> list[Stage]:
     # A race shows the first time that its code runs, and racecheck is by far the slowest tool.
     each_path = [
         (["tests/kernels/test_paths.py", "tests/kernels/test_launches.py"], ""),
-        (["tests/scoring/test_nats.py"], "triton"),
+        *(([path], "triton") for path in _SCORING),
         ([long_rows], "eager and top-k"),
         ([long_rows], "eager and not top-k"),
     ]

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from atom_fast import Grammar, Sampler, SamplingParams, Vocabulary, generate, score, token_nats
+from benchmarks import trainers
 from benchmarks.gpu.device import DEVICE, sized, wall_time
 from benchmarks.logits import make_logits
 
@@ -81,6 +82,24 @@ def test_token_nats(results, rows):
     ]:
         calls = [functools.partial(function, each) for each in copies]
         results.time("GPU token_nats", case, label, wall_time(calls), role)
+
+
+@pytest.mark.parametrize("rows", [8, 512])
+def test_token_logprobs(results, rows):
+    """Forward and backward, with the entropy."""
+    case, (rows, width) = f"{rows} x 151,936 bfloat16", sized((rows, 151_936), (2, 300))
+    logits = make_logits("zipf", 8, width).to(DEVICE, torch.bfloat16)[torch.arange(rows) % 8]
+    targets = torch.randint(width, (rows,), generator=torch.Generator().manual_seed(0))
+    expected = trainers.fused(logits.requires_grad_().cpu(), targets, with_entropy=True)
+    ours = functools.partial(trainers.fused, backend="triton")
+    batch = logits, targets.to(DEVICE), True
+    torch.testing.assert_close(ours(*batch).cpu(), expected, rtol=2**-7, atol=1e-6)
+    for label, role, function in [
+        (OURS, "ours", ours),
+        ("log_softmax", "peer", trainers.by_log_softmax),
+    ]:
+        calls = [functools.partial(function, *batch)]
+        results.time("GPU token_logprobs", case, label, wall_time(calls), role)
 
 
 def test_grammar_bitmasks(results, grammar):
