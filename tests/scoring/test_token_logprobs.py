@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atom_fast import TokenLogprobs, _native, token_logprobs, token_nats
+from atom_fast import SamplingParams, TokenLogprobs, _native, token_logprobs, token_nats
 from benchmarks import trainers
 from benchmarks.memory import peak_bytes
 from tests.sampling.conftest import backend, fast_path  # noqa: F401
@@ -72,6 +72,19 @@ def test_agrees_with_the_twin(fast_path, batch, layout, temperature):
     laid_out = LAYOUTS[layout](logits.to(fast_path.device))
     found = both_passes(fast_path, laid_out, targets, temperature)
     assert_agree(found, both_passes(REFERENCE, *batch, temperature), temperature)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("temperature", [0, 0.1, 0.7, 2.5])
+def test_values_are_the_samplers_in_its_scaled_mode(backend, temperature, dtype):
+    logits = 4 * random_batch((3,), 5000)[0].to(dtype)
+    logits[1, ::3] = -INF
+    # The stages change the draw, but not the distribution that is reported.
+    params = SamplingParams(temperature=temperature, top_k=40, logit_bias={7: 15}, seed=0)
+    draws = REFERENCE.sampler(params, 5000, rows=3).step_with_logprobs(logits, mode="scaled")
+    logprobs, entropy, _ = both_passes(backend, logits, draws.tokens, temperature)
+    assert_close(logprobs, draws.logprobs)
+    assert_close(entropy, draws.entropy)
 
 
 def test_gradcheck():
