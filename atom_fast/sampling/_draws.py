@@ -34,13 +34,10 @@ class Draws(PickledByName, _Tensors):
 
 
 def new_draws(like: torch.Tensor, rows: int, top: int) -> Draws:
-    return Draws(
-        like.new_empty(rows, dtype=torch.int64),
-        like.new_empty(rows, dtype=torch.float32),
-        like.new_empty(rows, dtype=torch.float32),
-        like.new_empty((rows, top), dtype=torch.int64),
-        like.new_empty((rows, top), dtype=torch.float32),
-    )
+    ids, floats = like.new_empty(rows, dtype=torch.int64), like.new_empty(rows, dtype=torch.float32)
+    # Each call is a microsecond, and these forms have the least to parse.
+    new_floats = floats.new_empty
+    return Draws(ids, floats, new_floats(rows), ids.new_empty(rows, top), new_floats(rows, top))
 
 
 def checked_mode(mode: Any) -> Mode:

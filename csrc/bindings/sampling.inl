@@ -32,6 +32,7 @@ struct Names {
   PyObject* logprobs = PyUnicode_InternFromString("logprobs");
   PyObject* probabilities = PyUnicode_InternFromString("probabilities");
   PyObject* record = PyUnicode_InternFromString("record");
+  PyObject* report = PyUnicode_InternFromString("report");
   PyObject* data_ptr = PyUnicode_InternFromString("data_ptr");
   PyObject* shape = PyUnicode_InternFromString("shape");
   PyObject* stride = PyUnicode_InternFromString("stride");
@@ -66,6 +67,20 @@ void* memory_of(py::handle tensor, const char* name) {
 Column column_of(py::handle tensor, const char* name) {
   if (tensor.is_none()) return {};
   return {memory_of(tensor, name), item(call(tensor, names().stride), 0)};
+}
+
+Reports reports_of(const py::tuple& report) {
+  Reports reports{};
+  reports.mode = Mode(item(report, 0));
+  reports.logprobs = memory_of(report[1], "out.logprobs");
+  reports.entropy = memory_of(report[2], "out.entropy");
+  reports.top = item(owned(PyObject_GetAttr(report[3].ptr(), names().shape)), 1);
+  if (reports.top > kMaxTop) throw std::invalid_argument("top is too large");
+  if (reports.top) {
+    reports.top_tokens = memory_of(report[3], "out.top_tokens");
+    reports.top_logprobs = memory_of(report[4], "out.top_logprobs");
+  }
+  return reports;
 }
 
 // Owns a reference to each table, so one that the sampler replaces outlives the calls reading it.
@@ -130,6 +145,9 @@ class SamplerTables {
     request.logprobs = column_of(field(names().logprobs), "logprobs_out");
     if (const py::object shares = field(names().probabilities); !shares.is_none()) {
       request.probabilities = static_cast<float*>(memory_of(shares, "probabilities"));
+    }
+    if (const py::object report = field(names().report); !report.is_none()) {
+      request.reports = reports_of(report);
     }
     request.record = field(names().record).ptr() == Py_True;
     return request;

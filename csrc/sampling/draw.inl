@@ -40,7 +40,7 @@ struct TokenRunners {
   const Word weights;
 
   Floats ceiling(std::size_t first) const { return weights.parts[first / kLanes] * 1.001f; }
-  float mass(std::size_t index) const { return weights.parts[index / kLanes][index % kLanes]; }
+  float mass(std::size_t index) const { return weights.at(index); }
 };
 
 template <typename Runners>

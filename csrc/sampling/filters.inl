@@ -105,11 +105,13 @@ inline Cut cut_at(Edge edge, const Scores& scores, Words& words) {
   return {edge.score};
 }
 
-inline Edge top_k_edge(const Header& header, const Scores& scores, const Weigher& weigher,
-                       Words& words, Workspace& workspace) {
+inline Edge top_k_edge(const Header& header, float min_p_floor, const Scores& scores,
+                       const Weigher& weigher, Words& words, Workspace& workspace) {
   const std::size_t k = header.top_k;
   float* const candidates = workspace.candidates.data();
-  std::size_t count = collect(scores, words, top_k_floor(words, k, workspace), k, candidates);
+  float floor = top_k_floor(words, k, workspace);
+  if (header.min_p_first) floor = std::max(floor, min_p_floor);
+  std::size_t count = collect(scores, words, floor, k, candidates);
   const Edge edge = find_edge(candidates, count, k, Counter{}, workspace);
   if (header.nucleus >= 1) return edge;
   count = keep_until(edge, candidates, count);
@@ -117,11 +119,15 @@ inline Edge top_k_edge(const Header& header, const Scores& scores, const Weigher
   return find_edge(candidates, count, goal, weigher, workspace);
 }
 
-inline Edge top_p_edge(double nucleus, float min_p_floor, const Scores& scores,
+inline Edge top_p_edge(const Header& header, float min_p_floor, const Scores& scores,
                        const Weigher& weigher, Words& words, Workspace& workspace) {
   float *const masses = workspace.per_word.data(), *const candidates = workspace.candidates.data();
-  words.drop_below(kLowest);
-  const double total = weigh_words<false>(scores, words, weigher, {}, masses);
+  const double nucleus = header.nucleus;
+  const bool after_min_p = header.min_p_first && min_p_floor > kLowest;
+  words.drop_below(after_min_p ? min_p_floor : kLowest);
+  const double total = after_min_p
+                           ? weigh_words<true>(scores, words, weigher, {min_p_floor}, masses)
+                           : weigh_words<false>(scores, words, weigher, {}, masses);
   const float floor = top_p_floor(masses, words.count, (1 - nucleus) * total, weigher);
   const std::size_t count =
       collect(scores, words, std::max(floor, min_p_floor), SIZE_MAX, candidates);
@@ -129,14 +135,15 @@ inline Edge top_p_edge(double nucleus, float min_p_floor, const Scores& scores,
 }
 
 // Returns what the filters keep, and leaves in play only words that reach the cut's score.
-inline Cut apply_filters(const Header& header, const Scores& scores, const Weigher& weigher,
-                         Words& words, Workspace& workspace) {
-  if (header.top_k == 1) return cut_at({weigher.best(), 1}, scores, words);
-  const float min_p_floor = round_up(weigher.best() + header.min_gap);
+inline Cut apply_filters(const Header& header, const Scores& scores, float best, Words& words,
+                         Workspace& workspace) {
+  if (header.top_k == 1) return cut_at({best, 1}, scores, words);
+  const float min_p_floor = round_up(best + header.min_gap);
   if (header.top_k > 0 || header.nucleus < 1) {
-    const Edge edge = header.top_k > 0 ? top_k_edge(header, scores, weigher, words, workspace)
-                                       : top_p_edge(header.nucleus, min_p_floor, scores, weigher,
-                                                    words, workspace);
+    const Weigher weigher(best, header.nucleus_scale);
+    const Edge edge = header.top_k > 0
+                          ? top_k_edge(header, min_p_floor, scores, weigher, words, workspace)
+                          : top_p_edge(header, min_p_floor, scores, weigher, words, workspace);
     if (edge.score >= min_p_floor) return cut_at(edge, scores, words);
   }
   words.drop_below(min_p_floor);

@@ -2,7 +2,7 @@
 //
 // A single pass over the logits finds the best score in each word of 32 tokens. Those maxima bound
 // all that follows, so top-k, min-p and the draw revisit only a few words. Only a sum over the
-// whole row takes a second pass: for top-p without top-k, or an unfiltered log-probability.
+// whole row takes a second pass: for top-p without top-k, or unfiltered log-probabilities.
 
 namespace {
 
@@ -17,6 +17,7 @@ namespace {
 #include "sampling/filters.inl"
 #include "sampling/noise.inl"
 #include "sampling/draw.inl"
+#include "sampling/report.inl"
 // clang-format on
 
 void write_probabilities(const Scores& scores, const Words& words, const Weigher& weigher, Cut cut,
@@ -42,8 +43,11 @@ Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace
   if (best == kInfinity) return Status::kNotFinite;
   if (best == -kInfinity) return Status::kNoAllowedToken;
 
+  const bool reports_logits = wanted.report && wanted.report->mode != Mode::kProcessed;
+  const Words all_words = reports_logits ? set_aside(words, workspace) : Words{};
+
   const Weigher weigher(best, row.header.scale);
-  const Cut cut = apply_filters(row.header, scores, weigher, words, workspace);
+  const Cut cut = apply_filters(row.header, scores, best, words, workspace);
   // Only logits that change under the step can leave no word.
   if (!words.count) return Status::kNoAllowedToken;
 
@@ -60,5 +64,20 @@ Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace
     *wanted.token = winner.id;
     if (wanted.logprob) *wanted.logprob = std::log(winner.mass / total);
   }
+  if (reports_logits) {
+    if (unmask_maxima(scores, all_words, row.vocab_size, workspace)) {
+      report_logits(row, logits, all_words, *wanted.token, workspace, *wanted.report);
+    }
+  } else if (wanted.report) {
+    report_kept(scores, words, weigher, cut, *wanted.token, workspace, *wanted.report);
+  }
   return Status::kOk;
+}
+
+void report_row(const RowView& row, const Logits& logits, std::int32_t token, Workspace& workspace,
+                Report& report) {
+  unmask(row.vocab_size, workspace);
+  const Scores scores(logits, workspace);
+  const Words words = scores.all_words(row.vocab_size);
+  if (scores.find_maxima(words)) report_logits(row, logits, words, token, workspace, report);
 }

@@ -6,6 +6,8 @@ constexpr int kParts = kWord / kLanes;
 
 struct Word {
   Floats parts[kParts];
+
+  float at(int place) const { return parts[place / kLanes][place % kLanes]; }
 };
 
 // Ranking is by score and then by id, so what any filter keeps is told by its last token.
@@ -50,6 +52,8 @@ struct Words {
 
 class Scores {
  public:
+  using Type = simd::FloatType;
+
   Scores(const Logits& logits, const Workspace& workspace)
       : logits_(logits), workspace_(workspace) {}
 
@@ -91,9 +95,6 @@ class Scores {
     return find_maxima<Type::kBfloat16>(words);
   }
 
- private:
-  using Type = simd::FloatType;
-
   template <Type kType>
   static Word load_logits(const char* from) {
     Word logits;
@@ -103,6 +104,14 @@ class Scores {
     return logits;
   }
 
+  static Floats lane_maxima(const Word& word, Ints& any_nan) {
+    for (int part = 0; part < kParts; part += 2) {
+      any_nan |= either_nan(word.parts[part], word.parts[part + 1]);
+    }
+    return fold_vectors<kParts>(word.parts, Largest{});
+  }
+
+ private:
   __attribute__((always_inline)) Word load_logits(const char* from) const {
     if (logits_.type() == Type::kFloat32) return load_logits<Type::kFloat32>(from);
     if (logits_.type() == Type::kFloat16) return load_logits<Type::kFloat16>(from);
@@ -113,13 +122,6 @@ class Scores {
     for (int part = 0; part < kParts; ++part) {
       word.parts[part] = where_bits(bits, part * kLanes, word.parts[part], splat(-kInfinity));
     }
-  }
-
-  static Floats lane_maxima(const Word& word, Ints& any_nan) {
-    for (int part = 0; part < kParts; part += 2) {
-      any_nan |= either_nan(word.parts[part], word.parts[part + 1]);
-    }
-    return fold_vectors<kParts>(word.parts, Largest{});
   }
 
   // The maxima of as many words as a vector has lanes.

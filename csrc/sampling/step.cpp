@@ -26,10 +26,36 @@ Kernel* active_kernel() {
   return baseline::sample_row;
 }
 
+ReportKernel* active_report_kernel() {
+#ifdef ATOM_FAST_X86
+  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::report_row;
+#endif
+  return baseline::report_row;
+}
+
 template <typename Value>
 void put(Column column, std::ptrdiff_t index, Value value) {
   const std::ptrdiff_t offset = index * column.stride * std::ptrdiff_t{sizeof value};
   std::memcpy(static_cast<char*>(column.first) + offset, &value, sizeof value);
+}
+
+void put_report(const Request& request, std::size_t index, const Report& report) {
+  const Reports& out = request.reports;
+  put({out.logprobs, 1}, index, report.logprob);
+  put({out.entropy, 1}, index, report.entropy);
+  const Report::Listed blank{request.fill_token, std::isnan(report.entropy) ? NAN : -INFINITY};
+  for (std::size_t place = 0; place < out.top; ++place) {
+    const Report::Listed& listed = place < report.count ? report.listed[place] : blank;
+    put({out.top_tokens, 1}, index * out.top + place, std::int64_t{listed.token});
+    put({out.top_logprobs, 1}, index * out.top + place, listed.logprob);
+  }
+}
+
+Logits logits_of(const RowView& row, const Request& request, std::ptrdiff_t index,
+                 Workspace& workspace) {
+  const std::ptrdiff_t offset = index * request.row_stride * simd::size_of(request.type);
+  return Logits(static_cast<const char*>(request.logits) + offset, request.type,
+                request.token_stride, row.vocab_size, workspace);
 }
 
 std::int64_t slot_of(const Request& request, std::size_t index) {
@@ -54,6 +80,13 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
     if (wanted.token) *wanted.token = *token;
     if (wanted.logprob) *wanted.logprob = 0;
     if (wanted.probabilities) wanted.probabilities[*token] = 1;
+    if (Report* const report = wanted.report; report && report->mode == Mode::kProcessed) {
+      report->logprob = report->entropy = 0;
+      report->listed[report->count++] = {*token, 0};
+    } else if (report) {
+      const Logits logits = logits_of(row, request, index, workspace);
+      active_report_kernel()(row, logits, *token, workspace, *report);
+    }
     return Status::kOk;
   }
   Bitmask bitmask;
@@ -65,10 +98,7 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
   const IndexLease lease(row, workspace);
   mark_allowed(row, lease.get(), bitmask, workspace);
   mark_edited(row, lease.get(), workspace);
-  const std::ptrdiff_t offset = index * request.row_stride * simd::size_of(request.type);
-  const Logits logits(static_cast<const char*>(request.logits) + offset, request.type,
-                      request.token_stride, row.vocab_size, workspace);
-  return active_kernel()(row, logits, workspace, wanted);
+  return active_kernel()(row, logits_of(row, request, index, workspace), workspace, wanted);
 }
 
 void record(const Tables& tables, std::size_t slot, const RowView& row, std::int32_t token) {
@@ -123,7 +153,8 @@ bool for_each_row(const Tables& tables, const Request& request, const ServeRow& 
 }  // namespace
 
 bool run(const Tables& tables, const Request& request) {
-  const auto report = [&](std::size_t index, std::int64_t token, float logprob) {
+  const bool reports = request.reports.logprobs;
+  const auto put_token = [&](std::size_t index, std::int64_t token, float logprob) {
     if (request.tokens.first) put(request.tokens, index, token);
     if (request.logprobs.first) put(request.logprobs, index, logprob);
   };
@@ -139,16 +170,24 @@ bool run(const Tables& tables, const Request& request) {
       return Status::kHistoryFull;
     std::int32_t token = 0;
     float logprob = 0;
+    Report report(request.reports.mode, request.reports.top);
     const Wanted wanted{request.tokens.first ? &token : nullptr,
-                        request.logprobs.first ? &logprob : nullptr, cleared_probabilities(index)};
+                        request.logprobs.first ? &logprob : nullptr, cleared_probabilities(index),
+                        reports ? &report : nullptr};
     const Status status = draw(row, request, index, workspace, wanted);
     if (status != Status::kOk) return status;
     if (request.record) record(tables, slot, row, token);
-    report(index, token, logprob);
+    put_token(index, token, logprob);
+    if (reports) put_report(request, index, report);
     return status;
   };
   const auto fill = [&](std::size_t index, bool failed) {
-    report(index, request.fill_token, failed ? NAN : 0);
+    put_token(index, request.fill_token, failed ? NAN : 0);
+    if (reports) {
+      Report report(request.reports.mode, request.reports.top);
+      if (!failed) report.logprob = report.entropy = 0;
+      put_report(request, index, report);
+    }
     float* const row = cleared_probabilities(index);
     if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
   };
@@ -161,6 +200,7 @@ std::size_t work_of(const Tables& tables, const Request& request) {
     const std::uint64_t slot = slot_of(request, index);
     if (slot >= tables.rows) continue;
     work += kWorkOfARow + tables.vocab_size + work_of_history(RowView(tables, slot));
+    if (request.reports.logprobs) work += 2 * tables.vocab_size + 512 * request.reports.top;
   }
   return work;
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "sampling/report.h"
 #include "sampling/rows.h"
 #include "simd/float_types.h"
 
@@ -13,6 +14,16 @@ namespace atom_fast::sampling {
 struct Column {
   void* first;
   std::ptrdiff_t stride;
+};
+
+// A report for each row of logits, or none if `logprobs` is null. All are contiguous.
+struct Reports {
+  Mode mode;
+  std::size_t top;     // at most kMaxTop
+  void* logprobs;      // float32
+  void* entropy;       // float32
+  void* top_tokens;    // int64, with `top` columns
+  void* top_logprobs;  // float32, with `top` columns
 };
 
 // As in atom_fast/_contract/request.py. Strides count elements, and no pointer need be aligned.
@@ -30,6 +41,7 @@ struct Request {
   Column tokens{};                 // int64
   Column logprobs{};               // float32
   float* probabilities = nullptr;  // contiguous, with vocab_size columns
+  Reports reports{};               // needs `tokens`
   bool record = false;
 
   std::int32_t* status = nullptr;  // one for each state row, then one for slots that name no row

@@ -13,9 +13,10 @@ class Weigher {
 
   float best() const { return best_; }
 
-  Floats weigh(Floats scores) const {
-    return exp2_lanes<kShift>((scores * shrink_ - best_ * shrink_) * scale_);
-  }
+  Floats power(Floats scores) const { return (scores * shrink_ - best_ * shrink_) * scale_; }
+  double exact_power(double score) const { return (score - best_) * scale_ * shrink_; }
+
+  Floats weigh(Floats scores) const { return exp2_lanes<kShift>(power(scores)); }
 
   __attribute__((always_inline)) Word weigh(Word word) const {
     for (Floats& part : word.parts) part = weigh(part);

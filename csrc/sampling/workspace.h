@@ -61,6 +61,9 @@ struct Workspace {
   Scratch<std::int32_t> word_ids{words};
   Scratch<float> word_maxima{words};
   Scratch<float> per_word{words}, uniforms{words};
+  // For a report on the logits: every word, with its best logit.
+  Scratch<std::int32_t> logit_word_ids{words};
+  Scratch<float> logit_maxima{words};
 
   Scratch<float> candidates{tokens}, above{tokens}, below{tokens};
 };

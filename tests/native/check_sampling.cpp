@@ -4,7 +4,7 @@
 //   c++ -std=c++17 -O2 -ffp-contract=off -pthread -Icsrc tests/native/check_sampling.cpp
 //       csrc/sampling/*.cpp csrc/simd/isa.cpp
 //
-// The digest that it prints covers every token and probability, and is the same on all machines.
+// The digest that it prints covers every token, share and entropy, and is the same on all machines.
 
 #include <cinttypes>
 #include <cstdio>
@@ -58,6 +58,8 @@ struct Trial {
   std::vector<int> history;
   std::int64_t step;
   oracle::Params params;
+  sampling::Mode mode;
+  std::size_t top;
 };
 
 // Cuts `value` down to the type, and returns its bits there.
@@ -145,6 +147,8 @@ oracle::Params make_params(Random& random, const Trial& trial, int alphabet) {
     params.top_k = random.among({1, 2, 50, 150, 1 + random.below(vocab)}) % vocab;
   if (random.one_in(2)) params.nucleus = random.among({1e-9, 0.3, 0.9, 0.99}) * (1 - 0x1p-21);
   if (random.one_in(4)) params.min_gap = random.among({0.0, -1.0, -6.7});
+  params.min_p_first = random.one_in(3);
+  params.nucleus_at_one = random.one_in(3);
   params.seed = random.bits();
   params.stream = random.below(1 << 20);
   return params;
@@ -172,6 +176,8 @@ Trial make_trial(int number) {
   for (int& token : trial.history) token = random.below(alphabet);
   trial.step = random.one_in(10) ? random.bits() >> 2 : random.below(6);
   trial.params = make_params(random, trial, alphabet);
+  trial.mode = sampling::Mode(random.below(3));
+  trial.top = random.among({0, 1, 5, 40, 1024});
   return trial;
 }
 
@@ -179,6 +185,7 @@ oracle::Distribution expected_of(const Trial& trial) {
   if (trial.step < 6 && trial.params.forced.count(trial.step)) {
     oracle::Distribution forced{0, std::vector<double>(trial.vocab_size)};
     forced.shares[trial.params.forced.at(trial.step)] = 1;
+    forced.kept = {trial.params.forced.at(trial.step)};
     return forced;
   }
   auto scores = oracle::scores_of(trial.logits, trial.params, trial.history, trial.step);
@@ -188,6 +195,14 @@ oracle::Distribution expected_of(const Trial& trial) {
     if (!allowed) scores[token] = -INFINITY;
   }
   return oracle::distribution_of(scores, trial.params);
+}
+
+// The distribution of the trial's mode. The processed one is `drawn_from`.
+oracle::Distribution reported_of(const Trial& trial, const oracle::Distribution& drawn_from) {
+  if (drawn_from.failure || trial.mode == sampling::Mode::kProcessed) return drawn_from;
+  oracle::Params plain;
+  if (trial.mode == sampling::Mode::kScaled) plain.temperature = trial.params.temperature;
+  return oracle::distribution_of(trial.logits, plain);
 }
 
 // The tables of a sampler whose one row is the trial's.
@@ -228,6 +243,8 @@ struct PackedRow {
     header.scale = float(M_LOG2E / params.temperature);
     header.nucleus = params.nucleus;
     header.min_gap = params.min_gap;
+    header.min_p_first = params.min_p_first;
+    header.nucleus_scale = params.nucleus_at_one ? float(M_LOG2E) : header.scale;
   }
 
   sampling::Header header{};
@@ -242,6 +259,12 @@ struct Outcome {
   float logprob;
   std::int32_t status[2];
   bool failed, recorded;
+
+  // From a step with a report.
+  std::int64_t reported_token = 0;
+  float reported_logprob = 0, entropy = 0;
+  std::vector<std::int64_t> top_tokens = {};
+  std::vector<float> top_logprobs = {};
 };
 
 Outcome run(const Trial& trial, PackedRow row) {
@@ -266,6 +289,17 @@ Outcome run(const Trial& trial, PackedRow row) {
   sampling::Request for_shares = request;
   for_shares.probabilities = outcome.shares.data();
   sampling::run(tables, for_shares);
+  sampling::Request for_report = request;
+  outcome.top_tokens.resize(trial.top);
+  outcome.top_logprobs.resize(trial.top);
+  for_report.tokens = {&outcome.reported_token, 1};
+  for_report.reports = {trial.mode,
+                        trial.top,
+                        &outcome.reported_logprob,
+                        &outcome.entropy,
+                        outcome.top_tokens.data(),
+                        outcome.top_logprobs.data()};
+  sampling::run(tables, for_report);
   request.tokens = {&outcome.token, 1};
   request.logprobs = {&outcome.logprob, 1};
   request.record = true;
@@ -297,6 +331,30 @@ const char* fault_in(const Outcome& found, const oracle::Distribution& expected,
   return std::abs(found.logprob - std::log(shares[found.token])) < 1e-5 ? nullptr : "logprob";
 }
 
+bool is_close(float found, double expected) {
+  if (std::isnan(expected)) return std::isnan(found);
+  if (std::isinf(expected)) return found == expected;
+  return std::abs(found - expected) <= 1e-5 * std::max(1.0, std::abs(expected));
+}
+
+const char* fault_in_report(const Outcome& found, const oracle::Distribution& expected) {
+  if (found.reported_token != found.token) return "token beside its report";
+  if (expected.near_edge) return nullptr;
+  const auto logprob = [&](std::int64_t token) {
+    return expected.failure ? NAN : token < 0 ? -INFINITY : std::log(expected.shares[token]);
+  };
+  double entropy = expected.failure ? NAN : 0;
+  for (int token : expected.kept) entropy -= expected.shares[token] * logprob(token);
+  if (!is_close(found.entropy, entropy)) return "entropy";
+  if (!is_close(found.reported_logprob, logprob(found.token))) return "reported logprob";
+  for (std::size_t place = 0; place < found.top_tokens.size(); ++place) {
+    const int token = place < expected.kept.size() ? expected.kept[place] : kFillToken;
+    if (found.top_tokens[place] != token) return "top tokens";
+    if (!is_close(found.top_logprobs[place], logprob(token))) return "top logprobs";
+  }
+  return nullptr;
+}
+
 // What a thread racing with the step could leave in the tables. Any result will do but a crash.
 void run_on_garbage(const Trial& trial, int number) {
   Random random(~number);
@@ -316,6 +374,7 @@ std::uint64_t digest_of(const Outcome& outcome, std::uint64_t digest) {
   const auto mix = [&](std::uint64_t value) { digest = (digest ^ value) * 0x100000001B3; };
   mix(outcome.token);
   for (float share : outcome.shares) mix(simd::bit_cast<std::uint32_t>(share));
+  if (!std::isnan(outcome.entropy)) mix(simd::bit_cast<std::uint32_t>(outcome.entropy));
   return digest;
 }
 
@@ -328,6 +387,7 @@ int main() {
   for (int number = 0; number < kTrials; ++number) {
     const Trial trial = make_trial(number);
     const oracle::Distribution expected = expected_of(trial);
+    const oracle::Distribution reported = reported_of(trial, expected);
     failed_rows += expected.failure != 0;
     near_edges += expected.near_edge;
     for (std::size_t index = 0; index < isas.size(); ++index) {
@@ -335,7 +395,9 @@ int main() {
       simd::set_isa(isa);
       const Outcome outcome = run(trial, PackedRow(trial));
       digests[index] = digest_of(outcome, digests[index]);
-      if (const char* fault = fault_in(outcome, expected, trial)) {
+      const char* fault = fault_in(outcome, expected, trial);
+      if (!fault) fault = fault_in_report(outcome, reported);
+      if (fault) {
         std::printf("sampling, %s: trial %d has the wrong %s\n", isa.c_str(), number, fault);
         ++faults;
       }

@@ -22,6 +22,7 @@ struct Params {
   float temperature = 1;
   std::size_t top_k = 0;
   double nucleus = 1, min_gap = -INFINITY;
+  bool min_p_first = false, nucleus_at_one = false;  // the dialects of vLLM and llama.cpp
   std::uint64_t seed = 0;
   std::uint32_t stream = 0;
 };
@@ -29,7 +30,8 @@ struct Params {
 struct Distribution {
   int failure = 0;
   std::vector<double> shares;
-  bool near_edge = false;  // whether rounding may move top-p's edge
+  bool near_edge = false;      // whether rounding may move top-p's edge
+  std::vector<int> kept = {};  // best first
 };
 
 inline std::vector<float> scores_of(std::vector<float> scores, const Params& params,
@@ -80,20 +82,24 @@ inline Distribution distribution_of(const std::vector<float>& scores, const Para
   if (params.top_k && params.top_k < ranked.size()) ranked.resize(params.top_k);
 
   const double best = scores[ranked[0]];
-  const auto weight = [&](int token) {
-    return std::exp((scores[token] - best) / params.temperature);
+  const auto weight = [&](int token, double temperature) {
+    return std::exp((scores[token] - best) / temperature);
   };
-  double total = 0, kept = 0;
-  for (int token : ranked) total += weight(token);
+  while (params.min_p_first && scores[ranked.back()] < best + params.min_gap) ranked.pop_back();
+  const double judged_at = params.nucleus_at_one ? 1 : params.temperature;
+  double total = 0, kept = 0, mass = 0;
+  for (int token : ranked) total += weight(token, judged_at);
   for (int token : ranked) {
     if (params.nucleus < 1) {
       result.near_edge |= kept > 0 && std::abs(kept / total - params.nucleus) < 2e-7;
       if (kept >= params.nucleus * total) break;
     }
     if (scores[token] < best + params.min_gap) break;
-    kept += result.shares[token] = weight(token);
+    kept += weight(token, judged_at);
+    mass += result.shares[token] = weight(token, params.temperature);
+    result.kept.push_back(token);
   }
-  for (double& share : result.shares) share /= kept;
+  for (double& share : result.shares) share /= mass;
   return result;
 }
 

@@ -8,6 +8,7 @@ import torch
 
 from atom_fast import SamplingParams as Params
 from atom_fast._base.bitmask import words_for
+from atom_fast._contract.params import DIALECTS
 from tests.sampling.helpers import DTYPES, INF, NAN, decode, saved, scrambled
 from tests.sampling.oracle import Case, sampler_for
 
@@ -49,6 +50,7 @@ def random_params(rng, size, likely):
         "top_p": lambda: rng.choice([0.1, 0.5, 0.9, 0.999, rng.uniform(0.01, 1)]),
         "min_p": lambda: rng.choice([1e-4, 0.05, 1, rng.random()]),
         "forced": lambda: {rng.integers(12): rng.integers(size)},
+        "dialect": lambda: rng.choice(["vllm", "llama.cpp"]),
     }
     share = rng.choice([0.15, 0.4, 0.8])
     fields = {name: choose() for name, choose in choices.items() if rng.random() < share}
@@ -150,3 +152,14 @@ def test_draws_from_a_nucleus_of_most_of_a_large_vocabulary(fast_path, spread):
     case, sampler = Case(logits[0].numpy(), params), fast_path.sampler(params, 131_072)
     drawn = [token for (token,) in decode(sampler, fast_path.tensor(logits), steps)]
     assert drawn == case.tokens(steps).tolist()
+
+
+@pytest.mark.parametrize("top_k", [0, 150])
+def test_each_dialect_has_its_own_nucleus(fast_path, top_k):
+    fields = {"temperature": 1.6, "top_k": top_k, "top_p": 0.8, "min_p": 0.35, "seed": 1}
+    logits = scrambled(1, 700).expand(3, -1)
+    cases = [Case(logits[0].numpy(), Params(**fields, dialect=each)) for each in DIALECTS]
+    found = sampler_for(fast_path, cases).probabilities(fast_path.tensor(logits)).cpu().numpy()
+    for case, row in zip(cases, found, strict=True):
+        case.assert_probabilities(row)
+    assert len(set(np.count_nonzero(found, axis=1))) == 3

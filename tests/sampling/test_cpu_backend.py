@@ -48,6 +48,9 @@ def results(logits, params, bitmask=None):
         logprobs = torch.empty(len(logits))
         found.append(sampler.step(logits, bitmask, logprobs_out=logprobs).int()[:, None])
         found.append(logprobs.view(torch.int32)[:, None])
+    for mode in ("raw", "scaled", "processed"):
+        draws = sampler.step_with_logprobs(logits, bitmask, top=6, mode=mode)
+        found += [each.view(torch.int32).view(len(logits), -1) for each in draws]
     return torch.cat([*found, sampler.probabilities(logits, bitmask).view(torch.int32)], 1)
 
 
