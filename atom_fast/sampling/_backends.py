@@ -170,7 +170,7 @@ class ThroughHost:
 
     def run(self, request: Request) -> bool:
         given = {name: getattr(request, name) for name in (*self._INPUTS, *self._OUTPUTS)}
-        copies = {
+        copies: dict[str, Any] = {
             name: tensor.detach().cpu() if name in self._INPUTS else _blank_on_host(tensor)
             for name, tensor in given.items()
             if tensor is not None
