@@ -36,13 +36,10 @@ Sums sum_words(std::size_t count, const PowersOf powers_of) {
     // As one loop, the chain of operations is too long for a core to overlap several.
     const std::size_t size = std::min(kBlock, count - first);
     Word powers[kBlock];
-    Ints rounded[kBlock][kParts];
     for (std::size_t index = 0; index < size; ++index) {
       const Word word = powers_of(first + index);
       for (int part = 0; part < kParts; ++part) {
-        const Floats power = larger(word.parts[part], splat(kLowestPower));
-        powers[index].parts[part] = power;
-        rounded[index][part] = __builtin_convertvector(power, Ints);
+        powers[index].parts[part] = larger(word.parts[part], splat(kLowestPower));
       }
     }
     Floats masses[kPositions] = {}, moments[kPositions] = {};
@@ -50,8 +47,9 @@ Sums sum_words(std::size_t count, const PowersOf powers_of) {
     for (std::size_t index = 0; index < size; ++index) {
       Word weights, products;
       for (int part = 0; part < kParts; ++part) {
-        weights.parts[part] = rough_weights(Uints(rounded[index][part]));
-        products.parts[part] = weights.parts[part] * powers[index].parts[part];
+        const Floats power = powers[index].parts[part];
+        weights.parts[part] = rough_weights(Uints(__builtin_convertvector(power, Ints)));
+        products.parts[part] = weights.parts[part] * power;
       }
       for (int at = 0; at < kPositions; ++at) {
         masses[at] += fold_vectors<kParts / kPositions>(weights.parts + at, Sum{}, kPositions);
@@ -191,7 +189,7 @@ inline bool unmask_maxima(const Scores& scores, Words words, std::size_t vocab_s
   }
   while (first < words.count) touched[count++] = first++;
   unmask(vocab_size, workspace);
-  // The full pass is about three times as quick for each word.
+  // The full pass is quicker for each word.
   if (3 * count > words.count) return scores.find_maxima(words);
   Ints any_nan{};
   for (std::size_t index = 0; index < count; ++index) {
