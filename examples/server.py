@@ -15,7 +15,8 @@ from atom_fast import Sampler, SamplingParams
 Json = dict[str, Any]
 VOCAB_SIZE, EOS, WIDTH, MAX_TOP, MAX_N = 257, 256, 32, 20, 128
 # `from_openai` leaves these to the server, and this one does not have them.
-NOT_SERVED = ("stop", "response_format", "tools", "ignore_eos", "stream")
+NOT_SERVED = ("stop", "response_format", "tools", "ignore_eos", "stream", "echo", "suffix")
+GRAMMARS = ("grammar", "structured_outputs", "guided_")
 
 
 @dataclasses.dataclass
@@ -37,15 +38,19 @@ def count(request: Json, name: str, default: int, low: int, high: int) -> int:
 
 
 def jobs_of(request: Json) -> list[Job]:
-    if unserved := [name for name in NOT_SERVED if request.get(name)]:
+    params = SamplingParams.from_openai(request)
+    asked = [name for name, value in request.items() if value]
+    if unserved := [name for name in asked if name in NOT_SERVED or name.startswith(GRAMMARS)]:
         raise ValueError(f"this server has no {', '.join(unserved)}")
     if not isinstance(request.get("prompt"), str):
         raise TypeError("prompt must be a string")
-    params = SamplingParams.from_openai(request)
     params = dataclasses.replace(params, stop_tokens=[*params.stop_tokens, EOS])
     Sampler(params, VOCAB_SIZE)  # Refuses ids past the vocabulary before the request is queued.
     prompt, limit = list(request["prompt"].encode()), count(request, "max_tokens", 16, 1, 4096)
-    top = count(request, "top_logprobs", 0, 0, MAX_TOP) if request.get("logprobs") else None
+    limit = count(request, "max_completion_tokens", limit, 1, 4096)
+    # The chat API's `logprobs` is a flag, and the completions API's is the count itself.
+    name = "top_logprobs" if (wanted := request.get("logprobs")) is True else "logprobs"
+    top = None if wanted is None or wanted is False else count(request, name, 0, 0, MAX_TOP)
     return [
         Job(params, prompt, limit, top, {"index": index, "tokens": [], "logprobs": []})
         for index in range(count(request, "n", 1, 1, MAX_N))

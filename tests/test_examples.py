@@ -49,6 +49,21 @@ def test_each_request_gets_the_logprobs_that_it_asked_for(serve):
     assert none["logprobs"] == []
 
 
+@pytest.mark.parametrize("top", [0, 2])
+def test_the_server_reads_either_apis_names(serve, top):
+    common = {"prompt": "a", "seed": 1}
+    chat = {**common, "logprobs": True, "top_logprobs": top, "max_completion_tokens": 2}
+    [first], [second] = serve([chat]), serve([{**common, "logprobs": top, "max_tokens": 2}])
+    assert first == second
+    assert [len(entry["top_logprobs"]) for entry in first["choices"][0]["logprobs"]] == [top] * 2
+
+
+def test_the_server_names_what_it_cannot_serve(serve):
+    grammar, not_a_dict = serve([{"prompt": "a", "guided_regex": "b+"}, ["a"]])
+    assert "guided_regex" in grammar["error"]
+    assert "must be a dict" in not_a_dict["error"]
+
+
 def test_rows_end_and_fail_alone(serve):
     changes = [
         {"allowed_token_ids": [256], "min_tokens": 1},
