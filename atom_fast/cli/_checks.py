@@ -12,7 +12,7 @@ import torch
 
 from atom_fast import _native, reference
 from atom_fast.atoms import Atomizer
-from atom_fast.sampling import Sampler, SamplingParams
+from atom_fast.sampling import Draws, Sampler, SamplingParams
 
 Tally = tuple[int, int, str]  # how many match, of how many, of what
 
@@ -35,6 +35,11 @@ _ROWS = [
         seed=4,
     ),
 ]
+_REPORTED_ROWS = [
+    SamplingParams(dialect="vllm", allowed_tokens=range(0, 900, 3), top_p=0.7, min_p=0.1, seed=5),
+    SamplingParams(dialect="llama.cpp", temperature=2, top_k=40, top_p=0.8, min_p=0.05, seed=6),
+]
+_MODES = {torch.float32: "raw", torch.float16: "scaled", torch.bfloat16: "processed"}
 
 # These features go through logarithms, sines or roots, whose last bit varies with the library.
 _ROUNDED_COLUMNS = [294, 298, 299, 301]
@@ -91,13 +96,30 @@ def _check_sampler(backend: str, device: str, vocab_size: int, steps: int) -> Ta
     bitmask = torch.full((len(_ROWS), vocab_size // 32), -1, dtype=torch.int32)
     bitmask[:, 1::2] = 0x5555_5555
     tallies = []
-    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+    for dtype, mode in _MODES.items():
         rounded = logits.to(dtype).unbind()
         sampler = Sampler(_ROWS, vocab_size, device=device, backend=backend, strict=True)
         tokens = [sampler.step(each.to(device), bitmask.to(device)) for each in rounded]
         oracle = Sampler(_ROWS, vocab_size, backend="reference")
         tallies.append(matching_tokens(oracle, rounded, tokens, bitmask))
+
+        first = rounded[0][: len(_REPORTED_ROWS)]
+        sampler = Sampler(_REPORTED_ROWS, vocab_size, device=device, backend=backend, strict=True)
+        found = sampler.step_with_logprobs(first.to(device), top=5, mode=mode)
+        oracle = Sampler(_REPORTED_ROWS, vocab_size, backend="reference")
+        expected = oracle.step_with_logprobs(first, top=5, mode=mode)
+        tallies.append(_matching_draws(found, expected))
     return *_summed(tallies), "tokens"
+
+
+def _matching_draws(found: Draws, expected: Draws) -> tuple[int, int]:
+    """A token matches only if all that is reported with it does."""
+    same = torch.ones(len(expected.tokens), dtype=torch.bool)
+    for ours, exact in zip(found, expected, strict=True):
+        tolerance = 1e-5 if exact.is_floating_point() else 0
+        close = torch.isclose(ours.cpu(), exact, rtol=tolerance, atol=tolerance)
+        same &= close.view(len(same), -1).all(dim=1)
+    return int(same.sum()), len(same)
 
 
 def _summed(tallies: list[tuple[int, int]]) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from atom_fast import Atomizer, __version__, _native
 from atom_fast.cli import main
 from atom_fast.cli._checks import matching_packets
 from atom_fast.reference import sampler as reference_sampler
+from atom_fast.reference.report import Ranking
 
 ISAS = _native.available_isas()
 
@@ -70,6 +71,13 @@ def test_a_disagreement_fails_the_run(check, monkeypatch):
     result = check()
     assert result.exit_code == 1
     assert labels("FAILED", result.stdout) == on_each_isa("sampler")
+
+
+def test_a_wrong_entropy_fails_the_run(check, monkeypatch):
+    entropy = Ranking.entropy
+    monkeypatch.setattr(Ranking, "entropy", lambda ranking: entropy(ranking) + 1e-3)
+    monkeypatch.setattr(_native, "available_isas", lambda: ISAS[:1])
+    assert labels("FAILED", check().stdout) == on_each_isa("sampler")[:1]
 
 
 def test_a_backend_that_raises_does_not_hide_the_others(check, monkeypatch):
