@@ -130,7 +130,7 @@ def measure_part(
     size = 0
     count_above = _own_sums(tl.full((VISIT, WORD), 0, tl.int32), ALIGNED)
     mass_above = count_above.to(tl.int64)
-    mass_inside, min_p_mass = tl.zeros_like(mass_above), tl.zeros_like(mass_above)
+    mass_inside, min_p_mass = tl.zeros_like(mass_above), tl.full((), 0, tl.int64)
     for start in tl.range(0, listed, VISIT, disable_licm=True):
         numbers = start + tl.arange(0, VISIT)
         live = numbers < listed
@@ -144,7 +144,7 @@ def measure_part(
         mass_above += _own_sums(tl.where(above, masses, 0), ALIGNED)
         mass_inside += _own_sums(tl.where(inside, masses, 0), ALIGNED)
         if bounds.cutoff > LOWEST:
-            min_p_mass += _own_sums(tl.where(keys >= bounds.cutoff, masses, 0), ALIGNED)
+            min_p_mass += tl.sum(tl.where(keys >= bounds.cutoff, masses, 0))
         ends, new_size = places_after(size, inside)
         tl.store(parts.keys + part * parts.room + ends, keys, mask=inside & (ends < parts.room))
         size = new_size
@@ -152,14 +152,14 @@ def measure_part(
     tl.store(parts.count_above + part, tl.sum(count_above))
     tl.store(parts.mass_above + part, tl.sum(mass_above))
     tl.store(parts.mass_inside + part, tl.sum(mass_inside))
-    tl.store(parts.min_p_mass + part, tl.sum(min_p_mass))
+    tl.store(parts.min_p_mass + part, min_p_mass)
 
 
 @triton.jit
 def _own_sums(values: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """Adds up those of [n, 32] values that one thread is sure to hold: to [n, 8] if aligned."""
+    """Sums [n, 32] values to [n] if aligned, where a few threads hold a word. Else they stay."""
     if ALIGNED:
-        values = tl.sum(tl.reshape(values, (values.shape[0], WORD // 4, 4)), 2)
+        values = tl.sum(values, 1)
     return values
 
 

@@ -1,5 +1,6 @@
 """What the package needs to know of transformers' own `generate`."""
 
+import copy
 import traceback
 from types import FrameType
 from typing import Any
@@ -35,6 +36,13 @@ def rule_alone(model: Any, name: str) -> dict[str, Any]:
     """A generation config with this one of the model's rules, and what its meaning depends on."""
     names = (name, "eos_token_id", "max_new_tokens")
     return {each: getattr(model.generation_config, each, None) for each in names}
+
+
+def config_up_to(model: Any, max_new_tokens: int) -> Any:
+    """A copy of the model's generation_config, if it has one, with this length."""
+    if (config := copy.copy(getattr(model, "generation_config", None))) is not None:
+        config.max_new_tokens = max_new_tokens
+    return config
 
 
 def in_beam_search() -> bool:

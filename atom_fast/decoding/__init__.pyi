@@ -1,9 +1,9 @@
-from ._generate import Completion as Completion
 from ._generate import Intervention as Intervention
 from ._generate import generate as generate
 from ._generate import generate_stream as generate_stream
 from ._logits_processor import SamplerLogitsProcessor as SamplerLogitsProcessor
-from ._rows import Delta as Delta
+from ._output import Completion as Completion
+from ._output import Delta as Delta
 from ._surgery import generate_with_surgery as generate_with_surgery
 
 # isort: split

@@ -3,41 +3,50 @@
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from atom_fast._adapters.chats import chat_ids, is_chat
+from atom_fast._adapters.drivers import Driver
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.warnings import warn
+from atom_fast._contract.params import MAX_VOCAB
 
-Prompts = str | Sequence[str | Sequence[int] | torch.Tensor] | Mapping[str, Any]
+Chat = Sequence[Mapping[str, Any]]
+Prompts = str | Chat | Sequence[str | Chat | Sequence[int] | torch.Tensor] | Mapping[str, Any]
 
 # What a tokenizer may return beside the ids, and no model reads.
 _NOTES = {"length", "offset_mapping", "special_tokens_mask"}
 
 
-def encode_prompts(
-    model: Any, tokenizer: Any, prompts: Prompts, context: int | None
-) -> list[list[int]]:
+class Prompt(NamedTuple):
+    ids: list[int]
+    is_chat: bool = False
+
+
+def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Prompt]:
     if isinstance(prompts, Mapping):
-        rows = _unpadded(prompts)
+        encoded = list(map(Prompt, _unpadded(prompts)))
     else:
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
-        rows = [_ids_of(each, tokenizer) for each in listed]
-        if not any(isinstance(each, str) for each in listed):
+        listed = [prompts] if isinstance(prompts, str) or is_chat(prompts) else list(prompts)
+        encoded = [Prompt(_ids_of(each, tokenizer), is_chat(each)) for each in listed]
+        if not any(isinstance(each, str) or is_chat(each) for each in listed):
+            rows = [prompt.ids for prompt in encoded]
             _warn_of_padding(rows, getattr(tokenizer, "pad_token_id", None))
-    known = len(model.get_input_embeddings().weight)
-    for row, ids in enumerate(rows):
+    known, context = driver.known_tokens, driver.context
+    for row, (ids, _) in enumerate(encoded):
         if not ids:
-            if (start := model.generation_config.bos_token_id) is None:
+            if driver.bos_id is None:
                 raise ValueError(f"prompt {row} is empty, and the model has no BOS to start from")
-            ids.append(start)
+            ids.append(driver.bos_id)
         if context is not None and len(ids) > context:
             sizes = f"{len(ids):,} tokens, and the model's context holds {context:,}"
             raise ValueError(f"prompt {row} is too long: it has {sizes}")
-        if strays := [token for token in ids if not 0 <= token < known]:
-            raise ValueError(f"prompt {row} has the id {strays[0]}, outside the model's {known:,}")
-    return rows
+        if strays := [token for token in ids if not 0 <= token < (known or MAX_VOCAB)]:
+            held = f"the model's {known:,}" if known else "any vocabulary"
+            raise ValueError(f"prompt {row} has the id {strays[0]}, outside {held}")
+    return encoded
 
 
 def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
@@ -47,12 +56,15 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
         except UnicodeEncodeError as error:
             raise ValueError(f"a prompt is not valid Unicode at character {error.start}") from None
         return adapted(tokenizer).prompt_ids(prompt)
+    if is_chat(prompt):
+        return chat_ids(tokenizer, prompt)
     if isinstance(prompt, bytes | bytearray):
-        raise TypeError("each prompt must be a str or a list of ids, not bytes")
+        raise TypeError("each prompt must be a str, a chat or a list of ids, not bytes")
     try:
         return _integers(prompt)
     except TypeError:
-        raise TypeError(f"each prompt must be a str or a list of ids, not {prompt!r:.60}") from None
+        kinds = "a str, a chat or a list of ids"
+        raise TypeError(f"each prompt must be {kinds}, not {prompt!r:.60}") from None
 
 
 def _integers(row: Any) -> list[int]:

@@ -127,6 +127,10 @@ class Matcher:
         out[words:] = 0
         return out
 
+    def _spells(self, token: int, start: bytes) -> bool:
+        """Whether the token's text starts with these bytes."""
+        return token < len(self._texts) and (self._texts[token] or b"").startswith(start)
+
     def _ends_a_character(self) -> bool:
         """For the id stream, where a token below 256 is that byte."""
         for length, token in enumerate(reversed(self._tokens[-4:]), 1):

@@ -1,0 +1,157 @@
+"""Draws the tokens of one batch's rows, through their masks and past their drafts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from atom_fast._base.bitmask import words_for
+from atom_fast._base.errors import GrammarError
+from atom_fast.decoding._output import Drawn, Output
+from atom_fast.sampling import Sampler, SamplingError, SamplingParams
+
+_GREEDY = SamplingParams(temperature=0, seed=0)
+
+
+class Settings(NamedTuple):
+    count_prompt: bool
+    mask_tokens: int  # The widest grammar's, or 0 with no grammar.
+    top: int | None  # How many log-probabilities to list, or None for none at all.
+    all_rows: int
+
+
+class Outcome(NamedTuple):
+    """A row's new tokens, and then the reason why it could not draw the next, if there is one."""
+
+    drawn: list[Drawn]
+    failure: tuple[str, torch.Tensor, torch.Tensor | None] | None  # As `Output.fail` takes it.
+
+
+class Drawing:
+    """`params` are the rows' own, with their seeds. `logits` is the first `[rows, vocabulary]`."""
+
+    def __init__(
+        self,
+        rows: Sequence[Output],
+        params: Sequence[SamplingParams],
+        settings: Settings,
+        logits: torch.Tensor,
+    ) -> None:
+        self.width, self._device, self._settings = logits.shape[1], logits.device, settings
+        self._slots = {row: slot for slot, row in enumerate(rows)}
+        given = [self._with_stops(*each) for each in zip(rows, params, strict=True)]
+        # Strict costs nothing here, as every token is read back anyway.
+        self._sampler = Sampler(given, self.width, device=self._device, strict=True)
+        for row, slot in self._slots.items():
+            if row.stream or settings.count_prompt:
+                history = row.ids if settings.count_prompt else ()
+                self._sampler.reset(slot, history=history, stream=row.stream)
+
+    def draw(
+        self, logits: torch.Tensor, rows: list[Output], drafts: list[list[int]]
+    ) -> list[Outcome]:
+        """From `[rows, longest draft + 1, vocabulary]`: each row's tokens up to its first miss."""
+        masks, drafts, broken = self._masks(rows, drafts, logits.shape[1])
+        for row, error in broken.items():
+            row.error = error
+        on_device = None if masks is None else masks.to(self._device)
+        slots, causes = self._slots_of(rows, broken), {}
+        try:
+            tokens, counts = self._sampler.verify(
+                logits, self._padded(drafts, logits.shape[1] - 1), on_device, slots=slots
+            )
+        except SamplingError as error:
+            if error.verified is None:
+                raise
+            (tokens, counts), causes = error.verified, error.causes
+        new = [each[:count] for each, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+        outcomes = []
+        for index, (row, drawn) in enumerate(zip(rows, self._drawn(logits, new), strict=True)):
+            failure = None
+            if cause := causes.get(self._slots[row]):
+                mask = None if masks is None else masks[index, len(drawn)]
+                failure = cause, self._of_all_rows(rows, tokens[:, len(drawn)]), mask
+            outcomes.append(Outcome(drawn, failure))
+        return outcomes
+
+    def peek(self, logits: torch.Tensor, rows: list[Output], drafts: list[list[int]]) -> list[int]:
+        """What these `[rows, any width]` logits would give after the drafts, or else -1."""
+        spare = self.width - logits.shape[1]  # Models of one family may pad their heads unequally.
+        logits = torch.nn.functional.pad(logits.to(self._device), (0, spare), value=-math.inf)
+        longest = max(map(len, drafts))
+        masks, drafts, broken = self._masks(rows, drafts, longest + 1)
+        if masks is not None:
+            masks = masks[range(len(rows)), list(map(len, drafts))].to(self._device)
+        after, slots = self._padded(drafts, longest), self._slots_of(rows, broken)
+        try:
+            tokens = self._sampler.peek(logits, masks, after=after, slots=slots).tolist()
+        except SamplingError:
+            return [-1] * len(rows)  # A draft's failure is not the row's.
+        return [-1 if row in broken else token for row, token in zip(rows, tokens, strict=True)]
+
+    def _masks(
+        self, rows: list[Output], drafts: list[list[int]], positions: int
+    ) -> tuple[torch.Tensor | None, list[list[int]], dict[Output, GrammarError]]:
+        """The masks, the drafts that they cover, and the rows whose grammar has no way on."""
+        if not self._settings.mask_tokens:
+            return None, drafts, {}
+        words = words_for(max(self._settings.mask_tokens, self.width))
+        masks = torch.zeros((len(rows), positions, words), dtype=torch.int32, device="cpu")
+        drafts, broken = list(drafts), {}
+        for index, row in enumerate(rows):
+            # A draft may lead where the row itself never goes.
+            for draft in (drafts[index], []):
+                drafts[index] = draft
+                try:
+                    row.fill_masks(masks[index, : len(draft) + 1], draft)
+                    break
+                except GrammarError as error:
+                    if not draft:
+                        broken[row] = error
+        return masks, drafts, broken
+
+    def _drawn(self, logits: torch.Tensor, new: list[list[int]]) -> list[list[Drawn]]:
+        top = self._settings.top
+        places = [(row, *each) for row, tokens in enumerate(new) for each in enumerate(tokens)]
+        if top is None or not places:
+            return [list(map(Drawn, tokens)) for tokens in new]
+        rows, positions, tokens = map(list, zip(*places, strict=True))
+        logits = logits[rows, positions]
+        greedy = Sampler(_GREEDY, self.width, rows=len(rows), device=self._device, strict=False)
+        best = greedy.step_with_logprobs(logits, top=top)
+        each = range(len(rows))
+        gaps = logits[each, tokens].float() - logits[each, best.tokens].float()
+        drawn: list[list[Drawn]] = [[] for _ in new]
+        figures = (gaps + best.logprobs, best.top_tokens, best.top_logprobs)
+        for row, token, logprob, ids, values in zip(
+            rows, tokens, *(figure.tolist() for figure in figures), strict=True
+        ):
+            listed = {
+                id_: value for id_, value in zip(ids, values, strict=True) if value > -math.inf
+            }
+            drawn[row].append(Drawn(token, listed.get(token, logprob), listed))
+        return drawn
+
+    def _slots_of(self, rows: list[Output], skipped: dict[Output, GrammarError]) -> torch.Tensor:
+        slots = [-1 if row in skipped else self._slots[row] for row in rows]
+        return torch.tensor(slots, device=self._device)
+
+    def _padded(self, drafts: list[list[int]], length: int) -> torch.Tensor:
+        padded = [draft + [-1] * (length - len(draft)) for draft in drafts]
+        return torch.tensor(padded, dtype=torch.int64, device=self._device)
+
+    def _of_all_rows(self, rows: list[Output], tokens: torch.Tensor) -> torch.Tensor:
+        spread = tokens.new_zeros(self._settings.all_rows)
+        spread[[row.number for row in rows]] = tokens
+        return spread
+
+    def _with_stops(self, row: Output, params: SamplingParams) -> SamplingParams:
+        """So that `min_tokens` holds back EOS too. Where rows have bitmasks, those see to it."""
+        if not params.min_tokens:
+            return params
+        if self._settings.mask_tokens:
+            return dataclasses.replace(params, min_tokens=0)
+        stops = {*params.stop_tokens, *(token for token in row.ends if 0 <= token < self.width)}
+        return dataclasses.replace(params, stop_tokens=sorted(stops))

@@ -1,0 +1,118 @@
+"""The decode loop: rows are put in batches, and each batch runs until its last row ends."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from atom_fast._adapters.drivers import Driver
+from atom_fast.decoding._drafts import NewDrafter
+from atom_fast.decoding._drawing import Drawing, Outcome, Settings
+from atom_fast.decoding._output import Completion, Delta, Output, joined_error
+from atom_fast.interventions import forbids_cache
+from atom_fast.sampling import SamplingParams
+
+# From the logits' width to each row's parameters, with their seeds.
+FinalParams = Callable[[int], list[SamplingParams]]
+
+
+@dataclasses.dataclass
+class Loop:
+    model: Any
+    driver: Driver
+    rows: list[Output]
+    batches: list[list[Output]]
+    params: FinalParams
+    settings: Settings
+    new_drafter: NewDrafter | None = None
+    edits: Callable[[], Any] = contextlib.nullcontext  # A context around each forward pass.
+    strict: bool = True
+    drafted: int = 0
+    accepted: int = 0
+
+    def run(self) -> Iterator[Delta]:
+        for rows in self.batches:
+            yield from self._run_batch(rows)
+        if self.strict and (error := joined_error(self.rows)):
+            error.completions = self.completions()
+            raise error
+
+    def completions(self) -> list[Completion]:
+        return [row.completion(with_logprobs=self.settings.top is not None) for row in self.rows]
+
+    def _run_batch(self, rows: list[Output]) -> Iterator[Delta]:
+        batch = self.driver.new_batch(takes_back=self.new_drafter is not None)
+        logits, use_cache = self._forward(batch.start, [list(row.ids) for row in rows])
+        params = self.params(logits.shape[1])
+        drawing = Drawing(rows, [params[row.number] for row in rows], self.settings, logits)
+        drafter = self.new_drafter and self.new_drafter(rows, drawing, logits.device)
+        logits = logits[:, None]
+        drafts: list[list[int]] = [[] for _ in rows]
+        while True:
+            outcomes = drawing.draw(logits, rows, drafts)
+            for row, draft, outcome in zip(rows, drafts, outcomes, strict=True):
+                self.drafted += len(draft)
+                self.accepted += max(len(outcome.drawn) - 1, 0)
+                yield from self._advance(row, outcome)
+            going = [index for index, row in enumerate(rows) if not row.has_ended]
+            if not going:
+                return
+            if len(going) < len(rows):
+                batch.keep(going)
+            if any(missed := [len(drafts[i]) + 1 - len(outcomes[i].drawn) for i in going]):
+                batch.take_back(missed)
+            rows = [rows[index] for index in going]
+            # A patch moves with the last position, so each token needs a pass of its own.
+            if drafter and use_cache:
+                drafts = drafter.propose(rows, self._context_left(rows))
+            else:
+                drafts = [[] for _ in rows]
+            fed = [[row.ids[-1], *draft] for row, draft in zip(rows, drafts, strict=True)]
+            logits, use_cache = self._forward(batch.extend, fed)
+
+    def _advance(self, row: Output, outcome: Outcome) -> Iterator[Delta]:
+        for drawn in outcome.drawn:
+            if (delta := row.take(drawn)) is None:
+                break
+            yield delta
+            if delta.finish_reason:
+                return
+        if outcome.failure and not row.error:
+            row.fail(*outcome.failure)
+        if row.error:
+            last = row.end_in_error()
+            if not self.strict:
+                yield last
+
+    def _forward(
+        self, run: Callable[..., torch.Tensor], ids: list[list[int]]
+    ) -> tuple[torch.Tensor, bool]:
+        """The logits, and whether the cache was in use."""
+        with torch.no_grad(), self.edits():
+            use_cache = not (isinstance(self.model, torch.nn.Module) and forbids_cache(self.model))
+            return run(ids, use_cache=use_cache), use_cache
+
+    def _context_left(self, rows: list[Output]) -> int:
+        if self.driver.context is None:
+            return max(row.room for row in rows)
+        return self.driver.context - max(len(row.ids) for row in rows)
+
+
+def in_batches(
+    rows: list[Output], size: int | None, copies: int, *, pads: bool
+) -> list[list[Output]]:
+    """Rows of similar length together, the longest first, so that a lack of memory shows at once.
+
+    A prompt's `copies` rows stay together if they fit.
+    """
+    ordered = sorted((row for row in rows if row.room), key=lambda row: -len(row.ids))
+    size = max(len(ordered), 1) if size is None else size // copies * copies or size
+    groups = itertools.groupby(ordered, lambda row: pads or len(row.ids))
+    return [
+        sorted(group[start : start + size], key=lambda row: row.number)
+        for group in (list(members) for _, members in groups)
+        for start in range(0, len(group), size)
+    ]
