@@ -28,6 +28,7 @@ from .sampling import Sampler as Sampler
 from .sampling import SamplingError as SamplingError
 from .sampling import SamplingParams as SamplingParams
 from .sampling import Status as Status
+from .sampling import Verified as Verified
 from .sampling import sample as sample
 from .scoring import MergingTokenizer as MergingTokenizer
 from .scoring import Score as Score

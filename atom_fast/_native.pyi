@@ -37,6 +37,19 @@ class SamplerTables:
         /,
     ) -> None: ...
     def run(self, request: Request, logit_type: int, status: Tensor, threads: int, /) -> bool: ...
+    def peek(
+        self, request: Request, logit_type: int, status: Tensor, threads: int, after: Tensor, /
+    ) -> bool: ...
+    def verify(
+        self,
+        request: Request,
+        logit_type: int,
+        status: Tensor,
+        threads: int,
+        drafts: Tensor,
+        counts: Tensor,
+        /,
+    ) -> bool: ...
 
 _T = TypeVar("_T")
 

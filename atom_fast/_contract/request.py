@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 MAX_TOP = 1024
+MAX_DRAFTS = 1024
 
 
 class Mode(enum.IntEnum):
@@ -73,3 +74,16 @@ class Tables(Protocol):
 class Backend(Protocol):
     def run(self, request: Request) -> bool:
         """Fills the request's outputs. Returns False only if no row failed."""
+
+    def peek(self, request: Request, after: torch.Tensor) -> bool:
+        """Draws `tokens` as if each row had first accepted its part of `after`, and records none.
+
+        `after` is contiguous int64 [n, 0 to MAX_DRAFTS], and a row of it ends at its first -1.
+        """
+
+    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
+        """Steps each row until a token is not its draft, and writes how many tokens it recorded.
+
+        `drafts` is like `after`, with d columns. Here the request's logits, bitmask and tokens have
+        a second dimension of d + 1 positions. The tokens and `counts`, int64 [n], are contiguous.
+        """

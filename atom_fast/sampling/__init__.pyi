@@ -4,6 +4,7 @@ from ._errors import Status as Status
 from ._sample import sample as sample
 from ._sampler import Sampler as Sampler
 from ._sampler import SamplingParams as SamplingParams
+from ._speculation import Verified as Verified
 
 # isort: split
 # For the rest of the package, and not public.

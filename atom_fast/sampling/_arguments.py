@@ -20,7 +20,7 @@ NO_TOKENS = np.zeros(0, np.int32)
 
 _PIECE = 1 << 16  # How many ids are held as Python objects at a time.
 _FEW = 128  # Up to here, a list is quicker to check than an array.
-_INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def refuse_rows(name: str, found: int, rows: int) -> NoReturn:
@@ -35,11 +35,11 @@ def checked_bitmask(bitmask: torch.Tensor, rows: int, device: torch.device) -> t
 
 
 def count_indices(name: str, values: Any, device: torch.device) -> int:
-    return check_tensor(name, values, _INDEX_TYPES, 1, device)[0]
+    return check_tensor(name, values, INDEX_TYPES, 1, device)[0]
 
 
 def checked_indices(name: str, values: Any, rows: int, device: torch.device) -> torch.Tensor:
-    found = check_tensor(name, values, _INDEX_TYPES, 1, device)[0]
+    found = check_tensor(name, values, INDEX_TYPES, 1, device)[0]
     if found != rows:
         refuse_rows(name, found, rows)
     return values.long().contiguous()  # type: ignore[no-any-return]

@@ -1,7 +1,9 @@
 """The backends that compute on the host, and the choice among all three."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,22 @@ class CpuBackend:
         # The status is never bound: callers get views of it, and `share_memory_` on one moves it.
         return tables.run(request, LOGIT_TYPES[request.logits.dtype], state.status, threads)
 
+    def peek(self, request: Request, after: torch.Tensor) -> bool:
+        return self._tables().peek(request, *self._settings(request), after)
+
+    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
+        return self._tables().verify(request, *self._settings(request), drafts, counts)
+
+    def _tables(self) -> _native.SamplerTables:
+        """`run` has this and `_settings` inline, where two calls would show."""
+        history, entries, _ = self._bound
+        if history is not self._state.history or entries is not self._state.entries:
+            self._bound = self._bind()
+        return self._bound[2]
+
+    def _settings(self, request: Request) -> tuple[int, torch.Tensor, int]:
+        return LOGIT_TYPES[request.logits.dtype], self._state.status, torch.get_num_threads()
+
     def _bind(self) -> tuple[torch.Tensor, torch.Tensor, _native.SamplerTables]:
         """The two tables that can be replaced, and the C++ view that keeps all of them alive."""
         state = self._state
@@ -116,6 +134,55 @@ class ReferenceBackend:
                 self._report(request.report, index, token, ranked, skipped=row < 0)
         return True
 
+    def peek(self, request: Request, after: torch.Tensor) -> bool:
+        state, tokens = self._state, self._filled_tokens(request)
+        for index, row in self._named_rows(request):
+            saved = state.headers()[row].copy()
+            try:
+                for token in itertools.takewhile(lambda token: token != -1, after[index].tolist()):
+                    self._check_room(row)
+                    self._record(row, token)
+                self._check_room(row)
+                tokens[index] = self._draw(request, index, row)[1]
+            except reference.RowFailure as failure:
+                state.status[row] = int(failure.code)
+            finally:
+                state.headers()[row] = saved
+        return True
+
+    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
+        tokens, counted = self._filled_tokens(request), counts.numpy()
+        counted[:] = 0
+        for index, row in self._named_rows(request):
+            # The row's positions stand where a step has its rows.
+            bitmask = None if request.bitmask is None else request.bitmask[index]
+            positions = Request(request.logits[index], bitmask, record=True)
+            try:
+                for position, draft in enumerate([*drafts[index].tolist(), -1]):
+                    token = tokens[index, position] = self._draw(positions, position, row)[1]
+                    self._record(row, token)
+                    counted[index] += 1
+                    if token != draft:
+                        break
+            except reference.RowFailure as failure:
+                self._state.status[row] = int(failure.code)
+        return True
+
+    def _named_rows(self, request: Request) -> list[tuple[int, int]]:
+        """Each row of logits that is not skipped, with its state row."""
+        rows = range(self._state.rows) if request.slots is None else request.slots.tolist()
+        return [(index, row) for index, row in enumerate(rows) if row >= 0]
+
+    def _filled_tokens(self, request: Request) -> NDArray[np.int64]:
+        assert request.tokens is not None
+        tokens = request.tokens.numpy()
+        tokens[:] = self._fill_token
+        return tokens
+
+    def _check_room(self, row: int) -> None:
+        if self._state.headers()[row]["length"] >= self._state.history_capacity:
+            raise reference.RowFailure(Status.HISTORY_FULL)
+
     def _report(
         self, report: Report, index: int, token: int, ranked: Ranking | None, *, skipped: bool
     ) -> None:
@@ -134,8 +201,8 @@ class ReferenceBackend:
     def _draw(self, request: Request, index: int, row: int) -> tuple[NDArray[np.float64], int]:
         state = self._state
         header = state.headers()[row]
-        if request.record and header["length"] >= state.history_capacity:
-            raise reference.RowFailure(Status.HISTORY_FULL)
+        if request.record:
+            self._check_room(row)
         seed, stream, step = (int(header[name]) for name in ("seed", "stream", "step"))
         distribution = reference.probabilities(*self._inputs(request, index, row))
         return distribution, reference.draw(distribution, seed, stream, step)
@@ -169,6 +236,20 @@ class ThroughHost:
         self._backend = backend
 
     def run(self, request: Request) -> bool:
+        return self._serve(request, self._backend.run)
+
+    def peek(self, request: Request, after: torch.Tensor) -> bool:
+        return self._serve(request, lambda on_host: self._backend.peek(on_host, after.cpu()))
+
+    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
+        counted = _blank_on_host(counts)
+        failed = self._serve(
+            request, lambda on_host: self._backend.verify(on_host, drafts.cpu(), counted)
+        )
+        counts.copy_(counted)
+        return failed
+
+    def _serve(self, request: Request, run: Callable[[Request], bool]) -> bool:
         given = {name: getattr(request, name) for name in (*self._INPUTS, *self._OUTPUTS)}
         copies: dict[str, Any] = {
             name: tensor.detach().cpu() if name in self._INPUTS else _blank_on_host(tensor)
@@ -178,7 +259,7 @@ class ThroughHost:
         on_host = dataclasses.replace(request, **copies)
         if request.report is not None:
             on_host.report = Report(request.report.mode, *map(_blank_on_host, request.report[1:]))
-        failed = self._backend.run(on_host)
+        failed = run(on_host)
         for name in copies.keys() & self._OUTPUTS:
             given[name].detach().copy_(copies[name])
         if request.report is not None and on_host.report is not None:

@@ -31,10 +31,10 @@ def new_handle(sampler: object) -> torch.Tensor:
     return torch.full((), id(sampler), dtype=torch.int64, device="cpu")
 
 
-def fits_the_operation(logits: object, *others: object) -> bool:
+def fits_the_operation(logits: object, *others: object, dimensions: int = 2) -> bool:
     """What does not is left to an eager step, whose checks name the fault."""
     are_tensors = all(each is None or isinstance(each, torch.Tensor) for each in others)
-    return are_tensors and isinstance(logits, torch.Tensor) and logits.ndim == 2
+    return are_tensors and isinstance(logits, torch.Tensor) and logits.ndim == dimensions
 
 
 # A CUDA graph that Inductor recorded for one sampler would step that one for any handle.
@@ -85,6 +85,46 @@ def sampler_step_with_logprobs(
     _SAMPLERS[int(handle)]._eager_step_with_logprobs(
         logits, bitmask, slots=slots, top=top, mode=mode_name, out=out
     )
+
+
+@torch.library.custom_op(
+    "atom_fast::sampler_peek", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def sampler_peek(
+    handle: torch.Tensor,
+    logits: torch.Tensor,
+    bitmask: torch.Tensor | None,
+    after: torch.Tensor | None,
+    slots: torch.Tensor | None,
+) -> torch.Tensor:
+    sampler = _SAMPLERS[int(handle)]
+    tokens: torch.Tensor = sampler._eager_peek(logits, bitmask, after=after, slots=slots)
+    return tokens
+
+
+@sampler_peek.register_fake
+def _(handle: torch.Tensor, logits: torch.Tensor, *others: object) -> torch.Tensor:
+    return logits.new_empty(logits.shape[0], dtype=torch.int64)
+
+
+@torch.library.custom_op(
+    "atom_fast::sampler_verify", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def sampler_verify(
+    handle: torch.Tensor,
+    logits: torch.Tensor,
+    drafts: torch.Tensor,
+    bitmask: torch.Tensor | None,
+    slots: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tokens, counts = _SAMPLERS[int(handle)]._eager_verify(logits, drafts, bitmask, slots=slots)
+    return tokens, counts
+
+
+@sampler_verify.register_fake
+def _(handle: torch.Tensor, logits: torch.Tensor, *others: object) -> tuple[torch.Tensor, ...]:
+    tokens = logits.new_empty(logits.shape[:2], dtype=torch.int64)
+    return tokens, tokens.new_empty(logits.shape[0])
 
 
 @sampler_step.register_fake

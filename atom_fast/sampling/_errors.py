@@ -10,12 +10,13 @@ from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledError
 from atom_fast._base.workers import SentAsCopy
 from atom_fast.sampling._draws import Draws
+from atom_fast.sampling._speculation import Verified
 
 _CAUSES = {
     Status.NO_ALLOWED_TOKEN: "no allowed token: every one is masked or has a score of -inf",
     Status.NOT_FINITE: "NaN or +inf on an allowed token",
     Status.HISTORY_FULL: "the history is full: reserve more with max_history",
-    Status.BAD_TOKEN: "accept was given a token id outside the vocabulary",
+    Status.BAD_TOKEN: "accept was given a token id outside the vocabulary, or peek was",
     Status.REPEATED_SLOT: "slots names this row more than once",
 }
 
@@ -27,10 +28,12 @@ class SamplingError(PickledError, SentAsCopy):
         causes: state row -> what went wrong there.
         tokens: from a strict step, every row's token, with `fill_token` for those that failed.
         draws: from a strict `step_with_logprobs`, what it would have returned. Otherwise None.
+        verified: from a strict `verify`, what it would have returned. Otherwise None.
         completions: from `generate`, what every row made. Otherwise None.
     """
 
     draws: Draws | None = None
+    verified: Verified | None = None
     completions: list[Any] | None = None
 
     def __init__(
@@ -45,7 +48,7 @@ class SamplingError(PickledError, SentAsCopy):
 
 
 def error_from_status(
-    status: Sequence[int], tokens: torch.Tensor | None, draws: Draws | None = None
+    status: Sequence[int], tokens: torch.Tensor | None, result: Draws | Verified | None = None
 ) -> SamplingError:
     """`status` has a code for each row, then one for a bad slot or a row since replaced."""
     *codes, rowless = status
@@ -56,6 +59,8 @@ def error_from_status(
     elif rowless:
         parts.append(f"a row that has since been replaced: {_CAUSES[Status(rowless)]}")
     error = SamplingError("; ".join(parts), causes, tokens)
-    if draws is not None:
-        error.draws = draws
+    if isinstance(result, Draws):
+        error.draws = result
+    elif result is not None:
+        error.verified = result
     return error

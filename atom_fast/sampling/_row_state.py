@@ -124,14 +124,21 @@ class RowState:
         """The headers on the host, by field name: a view on a CPU, else a copy."""
         return self.header[: self.rows].cpu().numpy().view(HEADER)[:, 0]
 
-    def make_room(self) -> None:
-        """Call before each launch that may add a token to the rows."""
+    def make_room(self, tokens: int = 1) -> None:
+        """Call before each launch that may add so many tokens to a row."""
         if self._is_cuda:
             self.pin_if_capturing()
         if self.max_history is None:
-            longest = self._bound.advance(self.header)
+            longest = self._bound.advance(self.header, tokens)
             if longest + self._spare > self.history_capacity:
                 self._grow_history(longest)
+
+    def lend_room(self, tokens: int) -> None:
+        """Call before a launch that needs room for so many tokens past a row's end, unrecorded."""
+        self.pin_if_capturing()
+        longest = self._bound.longest + tokens
+        if self.max_history is None and longest > self.history_capacity:
+            self._grow_history(longest)
 
     def pin_if_capturing(self) -> None:
         """A graph holds the tables' addresses, so from then on their sizes are the limits."""
@@ -289,16 +296,20 @@ class _HistoryBound:
         self._lengths: torch.Tensor | None = None
         self._arrival: torch.cuda.Event | None = None
 
+    @property
+    def longest(self) -> int:
+        return self._bound
+
     def include(self, length: int) -> None:
         self._bound = max(self._bound, length)
         self._written_since_look = max(self._written_since_look, length)
 
-    def advance(self, header: torch.Tensor) -> int:
-        """Returns the bound once one more token is added."""
+    def advance(self, header: torch.Tensor, tokens: int) -> int:
+        """Returns the bound once so many tokens are added."""
         if self._steps_since_look >= _STEPS_BETWEEN_LOOKS:
             self._look(header)
-        self._steps_since_look += 1
-        self._bound += 1
+        self._steps_since_look += tokens
+        self._bound += tokens
         return self._bound
 
     def _look(self, header: torch.Tensor) -> None:

@@ -38,8 +38,10 @@ from atom_fast.sampling._compile import (
     fits_the_report,
     new_handle,
     outside_graphs,
+    sampler_peek,
     sampler_step,
     sampler_step_with_logprobs,
+    sampler_verify,
 )
 from atom_fast.sampling._draws import (
     Draws,
@@ -59,6 +61,7 @@ from atom_fast.sampling._rows import (
     resolve_seed,
     saved_state,
 )
+from atom_fast.sampling._speculation import Verified, checked_after, checked_positions
 
 
 class Sampler(PickledByName):
@@ -238,6 +241,81 @@ class Sampler(PickledByName):
     _eager_step_with_logprobs = step_with_logprobs
     _untraced_step_with_logprobs = outside_graphs(step_with_logprobs)
 
+    def peek(
+        self,
+        logits: torch.Tensor,
+        bitmask: torch.Tensor | None = None,
+        *,
+        after: torch.Tensor | None = None,
+        slots: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The tokens that `step` would give, as int64 `[rows]`. The rows do not move on.
+
+        Args:
+            logits: as for `step`, and so are `bitmask` and `slots`.
+            after: integer `[rows, n]`, with n up to 1,024. Each row draws as if it had first
+                accepted these tokens, up to its first -1.
+        """
+        if is_dynamo_compiling():
+            if not fits_the_operation(logits, bitmask, after, slots):
+                return self._untraced_peek(logits, bitmask, after=after, slots=slots)
+            tokens: torch.Tensor = sampler_peek(
+                self._handle, logits.detach(), bitmask, after, slots
+            )
+            return tokens
+
+        count, request = self._request(logits, bitmask, slots)
+        after = checked_after(after, request, on_host=self._slots_on_host)
+        tokens = request.tokens = self._new_tokens(count)
+        if count:
+            self._state.lend_room(after.shape[1] + 1)
+            if (self._backend.peek(request, after) or self._loaded_failures) and self._strict:
+                self._check(tokens)
+        return tokens
+
+    _eager_peek = peek
+    _untraced_peek = outside_graphs(peek)
+
+    def verify(
+        self,
+        logits: torch.Tensor,
+        drafts: torch.Tensor,
+        bitmask: torch.Tensor | None = None,
+        *,
+        slots: torch.Tensor | None = None,
+    ) -> Verified:
+        """Steps each row through its positions, up to the first token that is not its draft.
+
+        The tokens are those of plain steps, whatever the drafts are.
+
+        Args:
+            logits: `[rows, n + 1, vocab_size]`. Position j follows the first j drafts.
+            drafts: integer `[rows, n]`, padded with -1, with n from 0 to 1,024.
+            bitmask: int32 `[rows, n + 1, words]`.
+            slots: as for `step`.
+        """
+        if is_dynamo_compiling():
+            if drafts is None or not fits_the_operation(
+                logits, drafts, bitmask, slots, dimensions=3
+            ):
+                return self._untraced_verify(logits, drafts, bitmask, slots=slots)
+            return Verified(*sampler_verify(self._handle, logits.detach(), drafts, bitmask, slots))
+
+        logits, drafts, bitmask = checked_positions(logits, drafts, bitmask, self._device)
+        count, request = self._request(logits[:, 0], None, slots)
+        positions = logits.shape[1]
+        result = Verified(self._new_tokens(count, positions), self._new_tokens(count))
+        if count:
+            request.logits, request.bitmask, request.tokens = logits, bitmask, result.tokens
+            self._state.make_room(positions)
+            may_have_failed = self._backend.verify(request, drafts, result.counts)
+            if (may_have_failed or self._loaded_failures) and self._strict:
+                self._check(result.tokens, result)
+        return result
+
+    _eager_verify = verify
+    _untraced_verify = outside_graphs(verify)
+
     @outside_graphs
     def probabilities(
         self,
@@ -412,9 +490,11 @@ class Sampler(PickledByName):
             check_host_slots(slots.tolist(), self._state.rows)
         return slots
 
-    def _check(self, tokens: torch.Tensor | None = None, draws: Draws | None = None) -> None:
+    def _check(
+        self, tokens: torch.Tensor | None = None, result: Draws | Verified | None = None
+    ) -> None:
         self._loaded_failures = False
         status = self._state.status.tolist()
         if any(status):
             self._state.status.zero_()
-            raise error_from_status(status, tokens, draws)
+            raise error_from_status(status, tokens, result)

@@ -69,6 +69,11 @@ Column column_of(py::handle tensor, const char* name) {
   return {memory_of(tensor, name), item(call(tensor, names().stride), 0)};
 }
 
+Drafts drafts_of(py::handle tensor, const char* name) {
+  const std::size_t size = item(owned(PyObject_GetAttr(tensor.ptr(), names().shape)), 1);
+  return {size ? memory_of(tensor, name) : nullptr, size};
+}
+
 Reports reports_of(const py::tuple& report) {
   Reports reports{};
   reports.mode = Mode(item(report, 0));
@@ -112,18 +117,44 @@ class SamplerTables {
   }
 
   bool run(py::handle given, int logit_type, py::handle status, std::size_t threads) const {
-    Request request = request_from(given);
-    request.type = simd::FloatType(logit_type);
-    request.status = static_cast<std::int32_t*>(address_of(status));
-    request.fill_token = fill_token_;
-    request.threads = request.rows > 1 ? threads : 1;
+    const Request request = request_from(given, logit_type, status, threads);
     std::optional<WithoutGil> released;
-    if (request.rows >= 8 || work_of(tables_, request) >= kWorkWorthTheGil) released.emplace();
+    if (is_long(request)) released.emplace();
     return sampling::run(tables_, request);
   }
 
+  bool peek(py::handle given, int logit_type, py::handle status, std::size_t threads,
+            py::handle after) const {
+    const Request request = request_from(given, logit_type, status, threads);
+    const Drafts tokens = drafts_of(after, "after");
+    std::optional<WithoutGil> released;
+    if (is_long(request)) released.emplace();
+    return sampling::peek(tables_, request, tokens);
+  }
+
+  bool verify(py::handle given, int logit_type, py::handle status, std::size_t threads,
+              py::handle drafts, py::handle counts) const {
+    const Request request = request_from(given, logit_type, status, threads, 2);
+    const Drafts tokens = drafts_of(drafts, "drafts");
+    const auto stride_of = [&](PyObject* name) {
+      return item(call(owned(PyObject_GetAttr(given.ptr(), name)), names().stride), 1);
+    };
+    const Positions positions{stride_of(names().logits),
+                              request.bitmask ? stride_of(names().bitmask) : 0};
+    const Column counted = column_of(counts, "counts");
+    std::optional<WithoutGil> released;
+    if (is_long(request, tokens.size + 1)) released.emplace();
+    return sampling::verify(tables_, request, tokens, positions, counted);
+  }
+
  private:
-  Request request_from(py::handle given) const {
+  bool is_long(const Request& request, std::size_t steps = 1) const {
+    return steps * request.rows >= 8 || steps * work_of(tables_, request) >= kWorkWorthTheGil;
+  }
+
+  // `last` is the last dimension of the logits and the bitmask.
+  Request request_from(py::handle given, int logit_type, py::handle status, std::size_t threads,
+                       int last = 1) const {
     const auto field = [&](PyObject* name) { return owned(PyObject_GetAttr(given.ptr(), name)); };
     Request request;
     const py::object logits = field(names().logits);
@@ -131,9 +162,9 @@ class SamplerTables {
     request.logits = memory_of(logits, "logits");
     const py::object strides = call(logits, names().stride);
     request.row_stride = item(strides, 0);
-    request.token_stride = item(strides, 1);
+    request.token_stride = item(strides, last);
     if (const py::object bitmask = field(names().bitmask); !bitmask.is_none()) {
-      request.bitmask_words = item(owned(PyObject_GetAttr(bitmask.ptr(), names().shape)), 1);
+      request.bitmask_words = item(owned(PyObject_GetAttr(bitmask.ptr(), names().shape)), last);
       request.bitmask_stride = item(call(bitmask, names().stride), 0);
       if (request.bitmask_words) request.bitmask = memory_of(bitmask, "bitmask");
     }
@@ -150,6 +181,10 @@ class SamplerTables {
       request.reports = reports_of(report);
     }
     request.record = field(names().record).ptr() == Py_True;
+    request.type = simd::FloatType(logit_type);
+    request.status = static_cast<std::int32_t*>(address_of(status));
+    request.fill_token = fill_token_;
+    request.threads = request.rows > 1 ? threads : 1;
     return request;
   }
 
@@ -182,7 +217,9 @@ void bind_sampling(py::module_& module) {
            py::arg("vocab_size"), py::arg("fill_token"), py::arg("header").noconvert(),
            py::arg("permitted").noconvert(), py::arg("history").noconvert(),
            py::arg("entries").noconvert(), py::arg("histories"))
-      .def("run", &SamplerTables::run);
+      .def("run", &SamplerTables::run)
+      .def("peek", &SamplerTables::peek)
+      .def("verify", &SamplerTables::verify);
   module.def("sampler_row_layout", &row_layout);
 }
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "sampling/histories.h"
 #include "sampling/kernels.h"
 #include "sampling/masks.h"
 #include "sampling/penalties.h"
@@ -64,6 +65,14 @@ std::int64_t slot_of(const Request& request, std::size_t index) {
   return slot;
 }
 
+std::int64_t draft_of(Drafts drafts, std::size_t index, std::size_t place) {
+  std::int64_t token = -1;
+  if (place >= drafts.size) return token;
+  const std::size_t offset = 8 * (index * drafts.size + place);
+  std::memcpy(&token, static_cast<const char*>(drafts.tokens) + offset, 8);
+  return token;
+}
+
 std::optional<std::int32_t> forced_token(const RowView& row) {
   const auto before = [](const Entry& entry, std::int64_t step) { return entry.key < step; };
   const Entry* found =
@@ -101,6 +110,10 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
   return active_kernel()(row, logits_of(row, request, index, workspace), workspace, wanted);
 }
 
+bool is_full(const Tables& tables, const RowView& row) {
+  return row.history.size + 1 >= tables.history_columns;
+}
+
 void record(const Tables& tables, std::size_t slot, const RowView& row, std::int32_t token) {
   tables.history[slot * tables.history_columns + row.history.size] = token;
   tables.headers[slot].length = row.history.size + 1;
@@ -111,11 +124,11 @@ void record(const Tables& tables, std::size_t slot, const RowView& row, std::int
 // each that has none or fails. Returns whether any failed.
 template <typename ServeRow, typename FillRow>
 bool for_each_row(const Tables& tables, const Request& request, const ServeRow& serve,
-                  const FillRow& fill) {
+                  const FillRow& fill, std::size_t most_steps = 1) {
   std::size_t threads = 1;
   if (request.threads > 1) {
-    threads =
-        std::clamp<std::size_t>(work_of(tables, request) / kWorkWorthAThread, 1, request.threads);
+    const std::size_t work = most_steps * work_of(tables, request);
+    threads = std::clamp<std::size_t>(work / kWorkWorthAThread, 1, request.threads);
   }
   // The caller keeps its helpers' workspaces too, so that they are warm at the next step.
   thread_local std::vector<std::unique_ptr<Workspace>> kept;
@@ -166,8 +179,7 @@ bool run(const Tables& tables, const Request& request) {
   };
   const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
     const RowView row(tables, slot);
-    if (request.record && row.history.size + 1 >= tables.history_columns)
-      return Status::kHistoryFull;
+    if (request.record && is_full(tables, row)) return Status::kHistoryFull;
     std::int32_t token = 0;
     float logprob = 0;
     Report report(request.reports.mode, request.reports.top);
@@ -192,6 +204,64 @@ bool run(const Tables& tables, const Request& request) {
     if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
   };
   return for_each_row(tables, request, serve, fill);
+}
+
+bool peek(const Tables& tables, const Request& request, Drafts after) {
+  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
+    RowView row(tables, slot);
+    const std::size_t length = row.history.size;
+    for (std::size_t place = 0;; ++place) {
+      if (is_full(tables, row)) return Status::kHistoryFull;
+      const std::int64_t token = draft_of(after, index, place);
+      if (token == -1) break;
+      if (std::uint64_t(token) >= tables.vocab_size) return Status::kBadToken;
+      tables.history[slot * tables.history_columns + row.history.size] = token;
+      row.header.length = ++row.history.size;
+      row.header.step = std::uint64_t(row.header.step) + 1;
+    }
+    std::int32_t token = 0;
+    const Status status = draw(row, request, index, workspace, {&token, nullptr, nullptr, nullptr});
+    if (tables.histories) tables.histories->cut(slot, length);
+    if (status == Status::kOk) put(request.tokens, index, std::int64_t{token});
+    return status;
+  };
+  const auto fill = [&](std::size_t index, bool) {
+    put(request.tokens, index, std::int64_t{request.fill_token});
+  };
+  return for_each_row(tables, request, serve, fill);
+}
+
+bool verify(const Tables& tables, const Request& request, Drafts drafts, Positions positions,
+            Column counts) {
+  const auto put_token = [&](std::size_t index, std::size_t place, std::int64_t token) {
+    put({request.tokens.first, 1}, index * request.tokens.stride + place, token);
+  };
+  for (std::size_t index = 0; index < request.rows; ++index) {
+    put(counts, index, std::int64_t{0});
+    for (std::size_t place = 0; place <= drafts.size; ++place) {
+      put_token(index, place, request.fill_token);
+    }
+  }
+  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
+    Request at = request;
+    for (std::size_t place = 0;; ++place) {
+      const RowView row(tables, slot);
+      if (is_full(tables, row)) return Status::kHistoryFull;
+      std::int32_t token = 0;
+      const Status status = draw(row, at, index, workspace, {&token, nullptr, nullptr, nullptr});
+      if (status != Status::kOk) return status;
+      record(tables, slot, row, token);
+      put_token(index, place, token);
+      put(counts, index, std::int64_t(place + 1));
+      if (token != draft_of(drafts, index, place)) return status;
+      at.logits = static_cast<const char*>(at.logits) +
+                  positions.logits_stride * std::ptrdiff_t(simd::size_of(at.type));
+      if (at.bitmask) {
+        at.bitmask = static_cast<const std::uint32_t*>(at.bitmask) + positions.bitmask_stride;
+      }
+    }
+  };
+  return for_each_row(tables, request, serve, [](std::size_t, bool) {}, drafts.size + 1);
 }
 
 std::size_t work_of(const Tables& tables, const Request& request) {

@@ -52,7 +52,26 @@ struct Request {
 // Returns whether any row failed.
 bool run(const Tables& tables, const Request& request);
 
-// A rough cost, in logits read: about ten to a nanosecond.
+// `size` tokens for each row of logits, up to its first -1.
+struct Drafts {
+  const void* tokens = nullptr;  // int64, contiguous
+  std::size_t size = 0;
+};
+
+// Draws each row's token as if it had first accepted `after`, and records nothing.
+bool peek(const Tables& tables, const Request& request, Drafts after);
+
+// Each row of the request is the first of drafts.size + 1 positions, which lie this far apart.
+struct Positions {
+  std::ptrdiff_t logits_stride = 0;
+  std::ptrdiff_t bitmask_stride = 0;
+};
+
+// Steps each row until a token is not its draft. A row's tokens are contiguous; `counts` is int64.
+bool verify(const Tables& tables, const Request& request, Drafts drafts, Positions positions,
+            Column counts);
+
+// A rough cost of one step, in logits read: about ten to a nanosecond.
 std::size_t work_of(const Tables& tables, const Request& request);
 
 }  // namespace atom_fast::sampling

@@ -178,6 +178,10 @@ SPECIMENS = {
         lambda: _sampler().step_with_logprobs(scrambled(2, 70), top=2),
         lambda draws: [draws.tokens.tolist(), draws.top_tokens.tolist()],
     ),
+    "Verified": (
+        lambda: _sampler().verify(scrambled(4, 70).view(2, 2, 70), torch.tensor([[3], [-1]])),
+        lambda verified: [each.tolist() for each in verified],
+    ),
     "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
         lambda: Vocabulary([b"a", b"b", b"cb", None, b"\xc3"], eos_ids=3),
