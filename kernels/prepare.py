@@ -26,6 +26,8 @@ from atom_fast.kernels.workspace import (
     open_row,
 )
 
+STAGED_SLOT = tl.constexpr(3)
+
 
 class _Bans(NamedTuple):
     """Scalars. Entries from `first_entry` on are stop tokens up to `stop_end`, then bad words."""
@@ -60,7 +62,8 @@ def prepare(
     Pointers, with s = state_rows + 1: `headers` int64 [s, HEADER_FIELDS], `histories` int32
     [s, history_stride], `entry_table` int32 [s, entry_stride / 2, 2], `permitted` int32 [s, words],
     `bitmask` int32 [rows, bitmask_words], `slots` int64 [slot_count]. `bitmask_words` is -1 for no
-    bitmask, and `slot_count` 0 for no slots.
+    bitmask, and `slot_count` 0 for no slots. A `slot_count` of -1 means that `headers` and
+    `slots` are staged, with a row for each program: see `speculation`.
 
     Below, `header`, `history` and `entries` point to one row of those tables.
     """
@@ -70,8 +73,12 @@ def prepare(
     row = open_row(batch, index, ALIGNED, PLANNED=False)
     state_row, verdict = index.to(tl.int64), DRAW
     if slot_count > 0:
-        state_row, verdict = _find_state_row(slots, slot_count, state_rows, TILES.history)
-    header = headers + state_row * HEADER_FIELDS
+        state_row, verdict = find_state_row(slots, slot_count, state_rows, TILES.history)
+    header, status_row = headers + state_row * HEADER_FIELDS, state_row
+    if slot_count < 0:
+        staged = slots + state_row * STAGED_SLOT
+        state_row, verdict = tl.load(staged), tl.load(staged + 1).to(tl.int32)
+        status_row = tl.load(staged + 2)
     history = histories + state_row * history_stride
     entries = entry_table + state_row * entry_stride
 
@@ -97,7 +104,7 @@ def prepare(
         if edits.mentions > 0:
             edited = edit_scores(row, edits, first, TILES)
 
-    copied = tl.where(fields == field("state_row"), state_row, copied)
+    copied = tl.where(fields == field("state_row"), status_row, copied)
     copied = tl.where(fields == field("verdict"), verdict, copied)
     copied = tl.where(fields == field("forced"), token, copied)
     tl.store(row.plan + fields, tl.where(fields == field("edits"), edited, copied))
@@ -119,7 +126,7 @@ def _read_bans(header: tl.tensor) -> _Bans:
 
 
 @triton.jit
-def _find_state_row(
+def find_state_row(
     slots: tl.tensor, slot_count: tl.tensor, state_rows: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's state row and verdict, as scalars, from [BLOCK] slots at a time.

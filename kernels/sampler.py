@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 import triton
 
+from atom_fast._contract.layout import FIELD
 from atom_fast._contract.request import Report, Request, Tables
 from atom_fast.kernels.launch import INTERPRETED, Kernel, address
+from atom_fast.kernels.prepare import STAGED_SLOT
 from atom_fast.kernels.sizes import Sizes, Tiles, scratch_sizes
 from atom_fast.kernels.variants import Variant, variant
 
@@ -44,6 +46,11 @@ class _Step(NamedTuple):
     wide: tuple[_Launch, _Launch] | None
 
 
+class _Speculation(NamedTuple):
+    drafts: torch.Tensor
+    counts: torch.Tensor | None  # None for `peek`
+
+
 class TritonBackend:
     """Keeps its scratch memory and its launches' arguments from step to step."""
 
@@ -60,7 +67,7 @@ class TritonBackend:
         if not INTERPRETED:
             self._current_stream = triton.runtime.driver.active.get_current_stream
 
-    def run(self, request: Request) -> bool:
+    def run(self, request: Request, speculation: _Speculation | None = None) -> bool:
         if INTERPRETED:
             stream, capturing = 0, False
         elif torch.cuda.current_device() == self._index:
@@ -68,7 +75,7 @@ class TritonBackend:
             capturing = torch.cuda.is_current_stream_capturing()
         else:
             with torch.cuda.device(self._index):
-                return self.run(request)
+                return self.run(request, speculation)
 
         logits, bitmask, slots = request.logits, request.bitmask, request.slots
         rows, start = logits.shape[0], logits.data_ptr()
@@ -88,6 +95,9 @@ class TritonBackend:
             words = bitmask.shape[1]
             first = address(bitmask) if words else masks[0]
             masks = (first, bitmask.stride()[0], words if words < _NO_LIMIT else _NO_LIMIT)
+        if speculation is not None:
+            self._speculate(request, speculation, step, batch, masks, stream)
+            return True
         if slots is not None:
             chosen = (address(slots), rows)
         if request.tokens is not None:
@@ -110,6 +120,56 @@ class TritonBackend:
         if request.report is not None:
             self._report(request.report, step, batch, stream)
         return True  # Only the device knows.
+
+    def peek(self, request: Request, after: torch.Tensor) -> bool:
+        # Planned as a step that records, which is one that can find its history full.
+        rows = Request(request.logits, request.bitmask, request.slots, request.tokens, record=True)
+        return self.run(rows, _Speculation(after, None))
+
+    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
+        # The kernels know one stride between rows, so positions that are unevenly apart are copied.
+        logits = request.logits.detach().flatten(0, 1)
+        bitmask = None if request.bitmask is None else request.bitmask.flatten(0, 1)
+        positions = Request(logits, bitmask, request.slots, request.tokens, record=True)
+        return self.run(positions, _Speculation(drafts, counts))
+
+    def _speculate(
+        self,
+        request: Request,
+        speculation: _Speculation,
+        step: _Step,
+        batch: tuple[object, ...],
+        masks: tuple[object, ...],
+        stream: int,
+    ) -> None:
+        """A step's launches on staged positions. `speculation.py` describes their memory."""
+        state, kernels, (drafts, counts) = self._state, step.kernels, speculation
+        (rows, draft_count), positions = drafts.shape, request.logits.shape[0]
+        widths = (len(FIELD), STAGED_SLOT.value, 1, 1)
+        memory = state.header.new_empty(positions * sum(widths))
+        *wide, narrow = memory.split_with_sizes([positions * width for width in widths])
+        (headers, slots, drawn), failures = map(address, wide), address(narrow.view(torch.int32))
+        first = address(drafts) if draft_count else headers
+        staging = (first, draft_count, headers, slots, failures, drawn)
+        rooms = (address(state.header), address(state.history), state.history.stride(0))
+        tables = (*rooms, address(state.status), self._fill_token, 0)  # The step records nothing.
+        chosen = step.no_slots if request.slots is None else (address(request.slots), rows)
+        tokens, peeking = address(request.tokens), counts is None
+        ending = tables if peeking else (*rooms, failures, self._fill_token, 0)
+        outputs = (tokens if peeking else drawn, 1, *step.no_logprobs)
+
+        sizes = (state.rows, state.vocab_size)
+        kernels.stage_drafts.launch(rows, stream, staging, tables, *chosen, *sizes, int(peeking))
+        inputs = (*masks, slots, -1)
+        step.prepare.run(batch, inputs, headers, *step.prepare.arguments[1:], stream=stream)
+        step.scan.run(batch, *step.scan.arguments, stream=stream)
+        step.finish.run(batch, outputs, ending, *step.finish.arguments[1:], stream=stream)
+        if step.wide is not None:
+            split, finish = step.wide
+            split.run(batch, *split.arguments, stream=stream)
+            finish.run(batch, outputs, ending, *finish.arguments[1:], stream=stream)
+        if not peeking:
+            kernels.record_verified.launch(rows, stream, staging, tables, tokens, address(counts))
 
     def _report(self, report: Report, step: _Step, batch: tuple[object, ...], stream: int) -> None:
         (rows, top), tiles, mode = report.top_tokens.shape, self._scan_tiles(), int(report.mode)

@@ -14,6 +14,7 @@ from atom_fast.kernels.report import describe, survey
 from atom_fast.kernels.scan import scan
 from atom_fast.kernels.sizes import ROOM_MULTIPLE
 from atom_fast.kernels.sizes import Tiles as Tiles
+from atom_fast.kernels.speculation import record_verified, stage_drafts
 from atom_fast.kernels.split import split
 
 LOGIT_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
@@ -28,6 +29,8 @@ class Variant(NamedTuple):
     probabilities: Kernel
     survey: Kernel
     describe: Kernel
+    stage_drafts: Kernel
+    record_verified: Kernel
 
 
 _INT32 = (
@@ -39,17 +42,21 @@ _INT32 = (
     "part_room",
     "mode",
     "fill_token",
+    "slot_count",
+    "vocab_size",
+    "peeking",
 )
 _ARGUMENTS: dict[str, Argument | list[Argument]] = {
     **dict.fromkeys(_INT32, Argument("i32")),
     **dict.fromkeys(("histories", "entry_table", "permitted"), Argument("*i32")),
-    "headers": Argument("*i64"),
+    **dict.fromkeys(("headers", "slots", "out", "counts"), Argument("*i64")),
     "distribution": Argument("*fp32"),
-    # As `prepare`, `outcome.deliver` and `describe` unpack them.
+    # As `prepare`, `outcome.deliver`, `describe` and `stage_drafts` unpack them.
     "inputs": [Argument(each) for each in ("*i32", "i64", "i32", "*i64", "i32")],
     "tables": [Argument(each) for each in ("*i64", "*i32", "i32", "*i32", "i32", "i32")],
     "report": [Argument(each) for each in ("i32", "*fp32", "*fp32", "*i64", "*fp32", "i32")],
     "outputs": [Argument(each) for each in ("*i64", "i64", "*fp32", "i64")],
+    "staging": [Argument(each) for each in ("*i64", "i32", "*i64", "*i64", "*i32", "*i64")],
 }
 
 
@@ -77,9 +84,19 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
         Kernel(probabilities, arguments, constants, tiles.scan_warps),
         Kernel(survey, arguments, constants, tiles.split_warps),
         Kernel(describe, arguments, constants, tiles.finish_warps),
+        *_speculation_kernels(tiles, device_index),
     )
     if not aligned:
         return kernels
     # These read too few logits to be worth compiling twice.
     general = variant(dtype, False, tiles, device_index)
     return kernels._replace(finish_wide=general.finish_wide, describe=general.describe)
+
+
+@functools.cache
+def _speculation_kernels(tiles: Tiles, device_index: int | None) -> tuple[Kernel, Kernel]:
+    """They read no logits, so every variant has the same two."""
+    return (
+        Kernel(stage_drafts, _ARGUMENTS, {"TILES": tiles}, tiles.prepare_warps),
+        Kernel(record_verified, _ARGUMENTS, {"TILES": tiles}, tiles.prepare_warps),
+    )

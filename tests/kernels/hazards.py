@@ -133,10 +133,10 @@ def recorded():
             record.scratch.append(made)
         return made
 
-    def run(backend, request, usual=TritonBackend.run):
+    def run(backend, *arguments, usual=TritonBackend.run):
         if backend._scratch is not None:
             record.scratch.append(backend._scratch)
-        return usual(backend, request)
+        return usual(backend, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         before("set_grid_dim", launch)
