@@ -155,8 +155,10 @@ class GuidedWalk:
     def rollback(self, count: int, /) -> None:
         kept = len(self._history) - count
         texts = sum(token is not None for token in self._history[kept:])
-        self._ask(lambda matcher: matcher.rollback(texts))
         del self._history[kept:]
+        # This must work after llguidance gave up, too. The next question then reads the history.
+        if self._origin is self._compiled.start and not self._matcher.rollback(texts):
+            self._compiled.renew()
 
     def fork(self) -> "GuidedWalk":
         twin = copy.copy(self)
@@ -168,6 +170,16 @@ class GuidedWalk:
 
     def next_bytes(self) -> bytes:
         return bytes(np.flatnonzero(unpack_bits(self._mask())[self._alphabet.byte_ids]).tolist())
+
+    def forced_bytes(self, most: int, /) -> bytes:
+        def forced(matcher: Any) -> bytes:
+            # On a copy, because llguidance's parser moves past the bytes that it finds.
+            found: bytes = matcher.deep_copy().compute_ff_bytes()
+            if found:  # A full lexer hides choices in silence. A mask shows it, and is quick here.
+                matcher.compute_bitmask()
+            return found
+
+        return bytes(self._ask(forced)[:most])
 
     def next_token_forms(self) -> list[tuple[int, bool]]:
         return []

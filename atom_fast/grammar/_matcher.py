@@ -1,14 +1,18 @@
 """One output's place in a grammar. An engine follows the text, and the rest is done here."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any, Protocol, SupportsIndex
 
 import torch
 
+from atom_fast._base.arguments import integer, items
 from atom_fast._base.bitmask import set_bits, words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.grammar._vocabulary import Vocabulary
 
+MAX_DRAFTS = 1024
+MAX_FORCED_BYTES = 256
 _FORMS_SHOWN = 5  # In an error message.
 
 
@@ -29,6 +33,9 @@ class Engine(Protocol):
 
     def next_bytes(self) -> bytes:
         """Those that may come next, as far as the engine can tell."""
+
+    def forced_bytes(self, most: int, /) -> bytes:
+        """Up to `most` of the bytes that every sentence goes on with."""
 
     def next_token_forms(self) -> list[tuple[int, bool]]:
         """Those that may come next: an id, and whether it is negated."""
@@ -70,28 +77,44 @@ class Matcher:
             and out.is_contiguous()
         ):
             return self._copied_to(out)
-        if self._is_finished:
-            set_bits(out.zero_().numpy(), self._eos_ids)
-        elif not self._engine.fill(out.data_ptr()):
+        if not self._fill(out):
             raise GrammarError(f"the vocabulary cannot spell what comes next: {self._expected()}")
-        elif self._vocabulary._markers and self._ends_a_character():
-            set_bits(out.numpy(), self._vocabulary._markers)
         return out
+
+    def bitmasks(self, drafts: Iterable[SupportsIndex]) -> torch.Tensor:
+        """int32 `[len(drafts) + 1, words]`: row j is the mask after the first j drafts.
+
+        Rows after a refused draft, or after -1, allow nothing. The matcher stays where it is.
+        """
+        tokens = [integer("each draft", each, -1) for each in items("drafts", drafts, MAX_DRAFTS)]
+        if (highest := max(tokens, default=0)) >= len(self._texts):
+            raise GrammarError(f"token {highest} is outside the vocabulary of {len(self._texts):,}")
+        masks = torch.zeros((len(tokens) + 1, *self._shape), dtype=torch.int32, device="cpu")
+        self.bitmask(masks[0])
+        accepted = len(self._tokens)
+        try:
+            for row, token in enumerate(tokens, 1):
+                # A dead end is no error here, as the output may never take the draft before it.
+                if token < 0 or not self._take(token) or not self._fill(masks[row]):
+                    break
+        finally:
+            self.rollback(len(self._tokens) - accepted)
+        return masks
+
+    def forced_bytes(self) -> bytes:
+        """The bytes that every sentence goes on with from here, or the first 256 of them.
+
+        They end where there is a choice, the sentence may end, or a token form may come.
+        """
+        return self._engine.forced_bytes(MAX_FORCED_BYTES)
 
     def accept(self, token: SupportsIndex) -> None:
         """Raises `GrammarError`, and stays as it was, if the mask does not allow `token`."""
         token = operator.index(token)
         if not 0 <= token < len(self._texts):
             raise GrammarError(f"token {token} is outside the vocabulary of {len(self._texts):,}")
-        if token not in self._kept_from_engine:
-            is_allowed = not self._is_finished and self._engine.accept(token)
-        elif token in self._eos_ids:
-            is_allowed = self._is_finished = self._engine.is_sentence()
-        else:
-            is_allowed = self._ends_a_character()
-        if not is_allowed:
+        if not self._take(token):
             raise self._refusal(token)
-        self._tokens.append(token)
 
     def rollback(self, count: SupportsIndex) -> None:
         """Takes back the last `count` tokens."""
@@ -115,6 +138,27 @@ class Matcher:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Matcher":
         return self.fork()
+
+    def _fill(self, out: torch.Tensor) -> bool:
+        """Returns whether the vocabulary has a way on."""
+        if self._is_finished:
+            set_bits(out.zero_().numpy(), self._eos_ids)
+        elif not self._engine.fill(out.data_ptr()):
+            return False
+        elif self._vocabulary._markers and self._ends_a_character():
+            set_bits(out.numpy(), self._vocabulary._markers)
+        return True
+
+    def _take(self, token: int) -> bool:
+        if token not in self._kept_from_engine:
+            is_allowed = not self._is_finished and self._engine.accept(token)
+        elif token in self._eos_ids:
+            is_allowed = self._is_finished = self._engine.is_sentence()
+        else:
+            is_allowed = self._ends_a_character()
+        if is_allowed:
+            self._tokens.append(token)
+        return is_allowed
 
     def _copied_to(self, out: torch.Tensor) -> torch.Tensor:
         (words,) = self._shape

@@ -5,10 +5,12 @@ lead to a sentence, so a text can be completed exactly when its row has an item.
 form reads a whole token between two characters, so an output may have several readings at once.
 """
 
+import contextlib
 import copy
 import itertools
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -22,6 +24,7 @@ Symbol = str | Characters | Token  # A rule's name, one character of a class, or
 Productions = dict[str, list[tuple[Symbol, ...]]]
 
 SENTENCE = "<sentence>"  # No rule of a grammar can have this name.
+MAX_FORCED_BYTES = 256
 
 # By a character's length in UTF-8: its lead bytes, and the code points that take that length.
 UTF8 = {
@@ -222,12 +225,13 @@ class Grammar:
                 row, partial = self._filled(Row(), items), b""
         return row, partial
 
-    def _read_token(self, readings: Readings, token: int, text: bytes | None) -> Readings:
-        """Every way to go on: by the token's bytes, and between characters by its id."""
+    def _read_token(self, readings: Readings, token: int | None, text: bytes | None) -> Readings:
+        """Every way to go on: by the token's bytes, and between characters by its id, if any."""
         ways = [
             self._read(row, partial + text) for partial, row in readings.items() if text is not None
         ]
-        if b"" in readings and (items := readings[b""].scan_token(token, self.vocabulary)):
+        whole = readings.get(b"")
+        if token is not None and whole and (items := whole.scan_token(token, self.vocabulary)):
             ways.append((self._filled(Row(), items), b""))
         after: Readings = {}
         for row, partial in filter(None, ways):
@@ -289,6 +293,34 @@ class Matcher:
         out[: len(mask)] = mask
         out[len(mask) :] = 0
         return out
+
+    def bitmasks(self, drafts: Iterable[SupportsIndex]) -> torch.Tensor:
+        """int32 `[len(drafts) + 1, words]`: the mask here, and after each draft."""
+        tokens, ahead, masks = list(map(operator.index, drafts)), self.fork(), [self.bitmask()]
+        # -1, a refused draft and a dead end all raise, and the remaining rows allow nothing.
+        with contextlib.suppress(GrammarError):
+            for token in tokens:
+                ahead.accept(token)
+                masks.append(ahead.bitmask())
+        return torch.stack(masks + [torch.zeros_like(masks[0])] * (len(tokens) + 1 - len(masks)))
+
+    def forced_bytes(self) -> bytes:
+        """The bytes that every sentence goes on with from here, or the first 256 of them."""
+        readings, forced = self._places[-1].readings, b""
+        while len(forced) < MAX_FORCED_BYTES:
+            whole = readings.get(b"", Row())
+            if whole.is_sentence or any(isinstance(symbol, Token) for symbol in whole.waiting):
+                break
+            ways = {
+                byte: after
+                for byte in range(256)
+                if (after := self._grammar._read_token(readings, None, bytes([byte])))
+            }
+            if len(ways) != 1:
+                break
+            byte, readings = ways.popitem()
+            forced += bytes([byte])
+        return forced
 
     def accept(self, token: SupportsIndex) -> None:
         token = operator.index(token)

@@ -95,6 +95,11 @@ void bind_grammar(py::module_& module) {
             return forms;
           },
           unlocked)
+      .def("forced_bytes",
+           [](Walk& walk, std::size_t most) {
+             const std::string bytes = (WithoutGil(), walk.forced_bytes(most));
+             return py::bytes(bytes);
+           })
       .def("next_bytes", [](Walk& walk) {
         const std::string bytes = (WithoutGil(), walk.next_bytes());
         return py::bytes(bytes);

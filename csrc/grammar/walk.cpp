@@ -136,6 +136,23 @@ std::string Walk::next_bytes() {
   return bytes;
 }
 
+std::string Walk::forced_bytes(std::size_t most) {
+  const std::lock_guard lock(shared_->mutex);
+  Automaton& automaton = shared_->automaton;
+  std::string bytes;
+  for (Row row = current_row(); bytes.size() < most;) {
+    if (automaton.is_sentence(row) || !automaton.token_edges(row).empty()) break;
+    int choices = 0, only = 0;
+    for (int byte = 0; byte < 256 && choices < 2; ++byte) {
+      if (automaton.allows(row, byte)) ++choices, only = byte;
+    }
+    if (choices != 1) break;
+    bytes.push_back(static_cast<char>(only));
+    row = automaton.next(row, only);
+  }
+  return bytes;
+}
+
 std::vector<TokenEdge> Walk::next_token_edges() {
   const std::lock_guard lock(shared_->mutex);
   const Row row = current_row();

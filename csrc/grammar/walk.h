@@ -25,6 +25,8 @@ class Walk {
   Walk fork() const;
   bool is_sentence();
   std::string next_bytes();
+  // Up to `most` of the bytes that every sentence goes on with.
+  std::string forced_bytes(std::size_t most);
   std::vector<TokenEdge> next_token_edges();
   std::size_t cache_bytes() const;
 
