@@ -5,6 +5,7 @@ from ._logits_processor import SamplerLogitsProcessor as SamplerLogitsProcessor
 from ._output import Completion as Completion
 from ._output import Delta as Delta
 from ._surgery import generate_with_surgery as generate_with_surgery
+from ._text import TextStream as TextStream
 
 # isort: split
 # For the rest of the package, and not public.

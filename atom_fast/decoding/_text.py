@@ -1,30 +1,100 @@
 """Turns tokens into text as they come, in time linear in their number."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NoReturn, SupportsIndex
 
-from atom_fast._adapters.tokenizers import adapted
+from atom_fast._adapters.tokenizers import adapted, check_tokenizer
+from atom_fast._base.arguments import integer, items
+from atom_fast.decoding._stops import Stops, search_for
+from atom_fast.decoding._stops import checked_stops as checked_stops
 
 _REPLACEMENT = "\ufffd"  # What the start of a character decodes to, and also a character itself.
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 _MOST_BEFORE = 2 * _LONGEST_CHARACTER
+_MAX_ID = (1 << 31) - 1
 
 
 class TextStream:
+    """The text of one output, a token at a time. It ends before the first of the `stop` strings.
+
+    `prompt` holds the ids that the output continues. Its text is neither returned nor searched.
+    """
+
+    def __init__(
+        self, tokenizer: Any, prompt: Iterable[SupportsIndex] = (), stop: Stops = ()
+    ) -> None:
+        if not hasattr(tokenizer, "decode"):  # `generate` takes stand-ins that have little else.
+            check_tokenizer(tokenizer)
+        if isinstance(prompt, str | bytes):
+            raise TypeError("prompt must be token ids, not text: encode it first")
+        ids = [integer("each id of prompt", each, 0, _MAX_ID) for each in items("prompt", prompt)]
+        self._search = search_for(checked_stops(stop))
+        self._decoder = _Decoder(tokenizer, ids)
+        self._state = 0
+        self._held = ""  # The state's text, which may yet become a stop string.
+        self._stopped = self._is_finished = False
+
+    @classmethod
+    def _of_sentence(cls, tokenizer: Any, stop: Stops = ()) -> "TextStream":
+        """For a grammar's sentence. It stands alone, and shows the special tokens it holds."""
+        stream = cls(tokenizer, stop=stop)
+        stream._decoder = _Decoder(tokenizer, [], specials=True)
+        return stream
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the text."""
+        return self._stopped
+
+    def push(self, token: SupportsIndex) -> str:
+        """The text that is now certain, which may be none. After a stop string it is always ""."""
+        token = integer("token", token, 0, _MAX_ID)
+        if self._is_finished:
+            raise ValueError("the stream is finished: make a new TextStream for more tokens")
+        if self._stopped:
+            return ""
+        text = self._released(self._decoder.add(token))
+        # A token may complete a stop string, and go on into a character that has to wait.
+        waiting = self._decoder.rest().rstrip(_REPLACEMENT)
+        if waiting and not self._stopped and self._search.read(self._state, waiting)[1] is not None:
+            text += self._released(waiting)
+        return text
+
+    def finish(self) -> str:
+        """Ends the stream, and returns the text that was held back."""
+        is_over, self._is_finished = self._is_finished or self._stopped, True
+        if is_over:
+            return ""
+        text = self._released(self._decoder.rest())
+        return text if self._stopped else text + self._held
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle or copy a TextStream: push its tokens into a new one")
+
+    def _released(self, new: str) -> str:
+        self._state, start = self._search.read(self._state, new)
+        self._stopped = start is not None
+        text = self._held + new
+        end = len(self._held) + (
+            len(new) - self._search.lengths[self._state] if start is None else start
+        )
+        self._held = text[end:]
+        return text[:end]
+
+
+class _Decoder:
     """Decodes new tokens after the last ones that gave text, since a decoder looks back.
 
     The text continues `prompt`: the two together are the decoding of all the ids.
     """
 
-    def __init__(
-        self, tokenizer: Any, prompt: Sequence[int] = (), *, specials: bool = False
-    ) -> None:
+    def __init__(self, tokenizer: Any, prompt: list[int], *, specials: bool = False) -> None:
         self._tokenizer = adapted(tokenizer)
         self._decode = functools.partial(self._tokenizer.decode, specials=specials)
         self._held: list[int] = []
         self._held_text = ""
-        self._settle(self._end_of(list(prompt)))
+        self._settle(self._end_of(prompt))
 
     def add(self, token: int) -> str:
         text = self._text_of([*self._held, token])

@@ -3,8 +3,7 @@ import random
 import pytest
 from transformers import ByT5Tokenizer
 
-from atom_fast import AtomTokenizer
-from atom_fast.decoding._text import TextStream
+from atom_fast import AtomTokenizer, TextStream
 from tests.grammar.tokenizing import LLAMA, load
 
 GPT2 = "distilbert/distilgpt2"
@@ -16,7 +15,7 @@ def decoded(tokenizer, ids):
 
 def streamed(tokenizer, tokens, prompt=()):
     stream = TextStream(tokenizer, prompt)
-    return [*map(stream.add, tokens), stream.rest()]
+    return [*map(stream.push, tokens), stream.finish()]
 
 
 def llama_bytes(raw):
