@@ -14,14 +14,13 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_t
 _SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
 
 
-def check_causal(model: Any) -> None:
-    if not hasattr(model, "prepare_inputs_for_generation") or model.config.is_encoder_decoder:
-        raise TypeError(f"expected a Hugging Face causal model, not {type(model).__name__}")
+def is_causal(model: Any) -> bool:
+    return hasattr(model, "prepare_inputs_for_generation") and not model.config.is_encoder_decoder
 
 
 def stated_length(model: Any) -> int | None:
     """The length that the model's configuration names, which is most often its training length."""
-    lengths = (getattr(_text_config(model), name, None) for name in _CONTEXT_NAMES)
+    lengths = (getattr(text_config(model), name, None) for name in _CONTEXT_NAMES)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
@@ -33,7 +32,7 @@ def context_length(model: Any) -> int | None:
     length = stated_length(model)
     if length is None or not hasattr(model, "get_input_embeddings"):
         return length
-    config = _text_config(model)
+    config = text_config(model)
     if not hasattr(config, "max_position_embeddings") and not hasattr(config, "rope_parameters"):
         return length  # Such as MPT, which makes its table anew in each pass.
     tokens = model.get_input_embeddings()
@@ -47,16 +46,56 @@ def context_length(model: Any) -> int | None:
     return None
 
 
-def _text_config(model: Any) -> Any:
+def text_config(model: Any) -> Any:
     config: Any = getattr(model, "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
-def forward_arguments(model: Any) -> set[str]:
-    """By name. Wrappers such as torch.compile's and PEFT's hide those of the model within."""
+def unwrapped(model: Any) -> Any:
+    """The model within wrappers such as torch.compile's and PEFT's."""
     model = getattr(model, "_orig_mod", model)
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return set(inspect.signature(type(model).forward).parameters)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def forward_arguments(model: Any) -> set[str]:
+    """By name. A wrapper hides those of the model within."""
+    return set(inspect.signature(type(unwrapped(model)).forward).parameters)
+
+
+def is_recurrent(model: Any) -> bool:
+    """As far as the model says so. Later releases of transformers leave that to its cache."""
+    return bool(getattr(unwrapped(model), "_is_stateful", False)) or mixes_rows(model)
+
+
+def mixes_rows(model: Any) -> bool:
+    """In a cached step, RWKV broadcasts the state of each row over all the rows."""
+    return getattr(text_config(model), "model_type", None) == "rwkv"
+
+
+def takes_dynamic_cache(model: Any) -> bool:
+    supports = getattr(unwrapped(model), "_supports_default_dynamic_cache", None)
+    return supports is not None and bool(supports())
+
+
+def ignores_left_padding(model: Any) -> bool:
+    """Some read no mask, and BART's decoder counts positions from the first column."""
+    arguments, config = forward_arguments(model), text_config(model)
+    if "attention_mask" not in arguments:
+        return False
+    names = ("max_position_embeddings", "max_target_positions")
+    has_table = any(hasattr(config, name) for name in names) and context_length(model) is not None
+    return "position_ids" in arguments or not has_table
+
+
+def why_passes_differ(model: Any) -> str | None:
+    """What makes a pass over many tokens give other logits than single steps, if anything."""
+    config = text_config(model)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # There may be one for each kind of layer.
+        kind = each.get("rope_type", "") if isinstance(each, dict) else ""
+        if "dynamic" in kind or kind == "longrope":
+            return f"its {kind} rope scaling depends on the last position of a pass"
+    return None
 
 
 def whole_pass_options(model: Any, mask: torch.Tensor) -> dict[str, Any]:

@@ -153,7 +153,7 @@ class _HuggingFace:
 
     def end_tokens(self, model: Any) -> tuple[int, ...]:
         """The model's EOS ids, or else the tokenizer's."""
-        ids = model.generation_config.eos_token_id
+        ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         ids = self._tokenizer.eos_token_id if ids is None else ids
         return () if ids is None else (ids,) if isinstance(ids, int) else tuple(map(int, ids))
 

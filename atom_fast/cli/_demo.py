@@ -1,15 +1,16 @@
 """The two halves of `atom-fast demo`: a text's spans, and a model's tokens."""
 
+import contextlib
 import importlib.util
 import textwrap
 import time
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import click
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from atom_fast import _native, reference
 from atom_fast._adapters import hub
@@ -34,6 +35,7 @@ class _Setup(NamedTuple):
 
     name: str
     model: Any
+    vocab_size: int
     tokenizer: Any
     params: SamplingParams
     prompt: list[int]
@@ -76,7 +78,7 @@ def show_sampler(text: bytes) -> bool:
     path = f"Triton, {torch.cuda.get_device_name()}" if on_gpu else f"C++, {_native.active_isa()}"
     display.heading("Sampler", path)
     setup = _best_setup(text, device)
-    params, size = setup.params, setup.model.config.vocab_size
+    params, size = setup.params, setup.vocab_size
     display.line("model", f"{setup.name}, {size:,} logits")
     display.line(
         "settings",
@@ -99,12 +101,16 @@ def show_sampler(text: bytes) -> bool:
 
 def _decode(setup: _Setup) -> tuple[list[torch.Tensor], list[int]]:
     """The `[1, vocab_size]` logits of each step, and the token that was drawn from them."""
-    logits: list[torch.Tensor] = []
-
-    def keep_logits(_model: Any, _inputs: Any, output: Any) -> None:
-        logits.append(output.logits[:, -1])
-
-    with setup.model.register_forward_hook(keep_logits):
+    with contextlib.ExitStack() as undo:
+        if isinstance(setup.model, ByteNgramModel):
+            logits = setup.model.given
+        else:
+            logits = []
+            undo.enter_context(
+                setup.model.register_forward_hook(
+                    lambda _model, _inputs, output: logits.append(output.logits[:, -1])
+                )
+            )
         (completion,) = generate(
             setup.model,
             setup.tokenizer,
@@ -169,6 +175,7 @@ def _best_setup(text: bytes, device: torch.device) -> _Setup:
     return _Setup(
         "a byte n-gram model of the text",
         ByteNgramModel(text, device),
+        ByteNgramModel.vocab_size,
         AtomTokenizer(),  # Its first 256 ids are the bytes.
         NGRAM_PARAMS,
         prompt=list(text[:16]),
@@ -183,6 +190,7 @@ def _hub_setup(device: torch.device) -> _Setup:
     return _Setup(
         hub.MODEL,
         model.to(device),
+        model.config.vocab_size,
         tokenizer,
         HUB_PARAMS,
         prompt=tokenizer.encode("The history of the printing press"),
@@ -191,35 +199,34 @@ def _hub_setup(device: torch.device) -> _Setup:
     )
 
 
-class _NgramOutput(dict[str, torch.Tensor]):
-    @property
-    def logits(self) -> torch.Tensor:
-        return self["logits"]
-
-
-class ByteNgramModel(torch.nn.Module):
+class ByteNgramModel:
     """Mixes what followed the last 0 to 6 bytes in the text, trusting longer matches more.
 
-    It has as much of a Hugging Face model as `generate` needs for one row.
+    It is a stateful model, whose state is the last bytes of each row.
     """
 
-    config = SimpleNamespace(vocab_size=256, is_encoder_decoder=False)
+    vocab_size = 256
     _LONGEST_CONTEXT = 6
 
     def __init__(self, text: bytes, device: torch.device) -> None:
-        super().__init__()
         self.device = device
+        self.given: list[torch.Tensor] = []  # The logits of every call, for the demo to replay.
         self._bytes = np.frombuffer(text, np.uint8)
+        self._recent = torch.zeros(0, 0, dtype=torch.int64, device=device)
 
-    def get_input_embeddings(self) -> SimpleNamespace:
-        return SimpleNamespace(weight=torch.empty(self.config.vocab_size, 0))
+    def start(self, ids: torch.Tensor) -> torch.Tensor:
+        """From `[rows, length]` ids, the `[rows, 256]` logits of the next byte."""
+        self._recent = ids[:, :0]
+        return self.push(ids)
 
-    def prepare_inputs_for_generation(self, ids: torch.Tensor, **_: Any) -> dict[str, Any]:
-        return {"ids": ids}
+    def push(self, ids: torch.Tensor) -> torch.Tensor:
+        self._recent = torch.cat([self._recent, ids], dim=1)[:, -self._LONGEST_CONTEXT :]
+        mixtures = [self._mixture(context) for context in self._recent.tolist()]
+        self.given.append(torch.tensor(np.log(mixtures), dtype=torch.float32, device=self.device))
+        return self.given[-1]
 
-    def forward(self, ids: torch.Tensor, **_: Any) -> _NgramOutput:
-        """From `[1, length]` ids, the `[1, 1, 256]` logits of the next byte."""
-        context, size = ids[0, -self._LONGEST_CONTEXT :].tolist(), self.config.vocab_size
+    def _mixture(self, context: list[int]) -> NDArray[np.float64]:
+        size = self.vocab_size
         mixture = np.full(size, 1 / size)
         followers = np.arange(len(self._bytes))
         for length in range(len(context) + 1):
@@ -228,8 +235,7 @@ class ByteNgramModel(torch.nn.Module):
                 followers = followers[self._bytes[followers - length] == context[-length]]
             counts = np.bincount(self._bytes[followers], minlength=size)
             mixture = (counts + mixture) / (len(followers) + 1)
-        logits = torch.tensor(np.log(mixture), dtype=torch.float32, device=self.device)
-        return _NgramOutput(logits=logits[None, None])
+        return mixture
 
 
 class TorchSampler:

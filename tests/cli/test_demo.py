@@ -194,7 +194,7 @@ def test_the_torch_calls_do_the_same_work(params):
 
 
 def test_the_ngram_model_mixes_counts_of_every_order():
-    found = ByteNgramModel(b"abac", CPU)(torch.tensor([[ord("a")]])).logits[0, 0].exp().numpy()
+    found = ByteNgramModel(b"abac", CPU).start(torch.tensor([[ord("a")]]))[0].exp().numpy()
     unigrams = (np.bincount(list(b"abac"), minlength=256) + 1 / 256) / 5
     assert_distribution(found, (np.bincount(list(b"bc"), minlength=256) + unigrams) / 3)
 
