@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from atom_fast._adapters.drivers import Driver, driver_of
-from atom_fast._adapters.models import check_causal
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.progress import progress_bar
 from atom_fast._contract.request import MAX_TOP
@@ -34,7 +33,7 @@ def generate(
     max_new_tokens: int | Sequence[int],
     grammar: Grammars = None,
     intervention: Intervention | None = None,
-    count_prompt: bool | None = None,
+    count_prompt: bool = False,
     stop: str | Sequence[str] = (),
     n: int = 1,
     logprobs: int | None = None,
@@ -54,7 +53,7 @@ def generate(
             the last position that the model has.
         grammar: a `Grammar` or GBNF text, or a list with one or None per prompt.
         intervention: applied to the model during its forward passes.
-        count_prompt: whether penalties and bans see the prompt. By default only without `params`.
+        count_prompt: whether penalties and bans see the prompt. Without `params` they always do.
         stop: strings that end a row, and are left out of its text.
         n: completions per prompt. They are adjacent in the result.
         logprobs: adds each token's raw log-probability, and those of this many likeliest tokens.
@@ -85,7 +84,7 @@ def generate_stream(
     max_new_tokens: int | Sequence[int],
     grammar: Grammars = None,
     intervention: Intervention | None = None,
-    count_prompt: bool | None = None,
+    count_prompt: bool = False,
     stop: str | Sequence[str] = (),
     n: int = 1,
     logprobs: int | None = None,
@@ -126,7 +125,7 @@ def new_loop(
     max_new_tokens: Any,
     grammar: Grammars = None,
     intervention: Intervention | None = None,
-    count_prompt: bool | None = None,
+    count_prompt: bool = False,
     stop: Any = (),
     n: Any = 1,
     logprobs: int | None = None,
@@ -138,7 +137,7 @@ def new_loop(
     """`generate`'s arguments. `ends` takes the place of the model's `generation_config`."""
     if not isinstance(intervention, Intervention | None):
         raise TypeError(f"intervention must be an Intervention, not {type(intervention).__name__}")
-    count_prompt = optional_flag("count_prompt", count_prompt, params is None)
+    count_prompt = optional_flag("count_prompt", count_prompt, False) or params is None
     strict, stop = optional_flag("strict", strict, True), checked_stops(stop)
     top = None if logprobs is None else integer("logprobs", logprobs, 0, MAX_TOP)
     size = None if batch_size is None else integer("batch_size", batch_size, 1)
@@ -187,9 +186,11 @@ def new_loop(
         strict=strict,
     )
     if intervention is not None:
-        check_causal(model)
+        if driver.width is None:
+            kind = type(model).__name__
+            raise TypeError(f"an intervention needs a Hugging Face causal model, not {kind}")
         # So that a bad id is reported before the first forward pass.
-        intervention._sampling_params(SamplingParams(), model.config.get_text_config().vocab_size)
+        intervention._sampling_params(SamplingParams(), driver.width)
         loop.edits = intervention._prepare(model, tokenizer).active
     return loop
 

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._odds import Guess, Kind
@@ -29,7 +29,7 @@ class Lookup:
         self._indexed = 0
         self._source = 0  # Where the last long match was copied from.
 
-    def guesses(self) -> Iterator[Guess]:
+    def guesses(self) -> Generator[Guess, None, None]:
         """Each follows those before it. Close the iterator, which puts the row back as it was."""
         ids, matcher = self._row.ids, self._row.matcher
         for place in range(self._indexed, len(ids)):

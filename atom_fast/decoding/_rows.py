@@ -56,7 +56,7 @@ def ends_of_rows(
 
 def lengths_of_rows(max_new_tokens: Any, rows: int) -> list[int]:
     check = functools.partial(integer, "max_new_tokens", low=0, high=MAX_HISTORY)
-    if isinstance(max_new_tokens, Iterable) and getattr(max_new_tokens, "ndim", 1):
+    if isinstance(max_new_tokens, Iterable) and getattr(max_new_tokens, "ndim", None) != 0:
         return list(map(check, one_per_row("max_new_tokens", max_new_tokens, rows)))
     return [check(max_new_tokens)] * rows
 

@@ -340,7 +340,7 @@ def test_a_failed_row_names_its_conflict_and_the_others_finish():
         run(["x"] * 3, params, **options)
     assert list(caught.value.causes) == [0]
     assert caught.value.completions == [
-        Completion("y", [121], "error"),
+        Completion("y", [121], "error", error=caught.value.causes[0]),
         Completion("abcde", [*b"abcde", 258], "stop"),
         *run("x", params),
     ]
