@@ -125,8 +125,8 @@ class _ModelDrafter:
                 self._rest = 0
             record.renew(row)
         if self._driver.context is not None:
-            # A row is padded by as much as another has yet to read.
-            longest = max(len(row.ids) for row in rows) + LONGEST_DRAFT * (len(rows) > 1)
+            # One row may have a token more to read than another, which is then padded.
+            longest = max(len(row.ids) for row in rows) + 1
             most = max(min(most, self._driver.context - longest), 0)
         rooms = [min(most, row.draft_room, LONGEST_DRAFT) for row in rows]
         chances = [

@@ -71,6 +71,13 @@ def _goes_on(atomizer):
     return list(map(_packet, atomizer.encode_bytes(TEXT.encode()[30:], reset=False)))
 
 
+def _released_fields(result):
+    """The fields that came later must be None, or they show."""
+    later = {"logprobs", "top_logprobs", "error"}
+    fields = dataclasses.asdict(result).items()
+    return {name: value for name, value in fields if name not in later or value is not None}
+
+
 def _sampler():
     sampler = atom_fast.Sampler(SamplingParams(**PARAMS), 70, rows=2, fill_token=9, max_history=99)
     sampler.reset(1, history=[5, 6])
@@ -199,8 +206,8 @@ SPECIMENS = {
     "CorpusError": (lambda: atom_fast.CorpusError("no such file"), str),
     "Manifest": (lambda: atom_fast.Manifest.read(CORPUS), dataclasses.asdict),
     "Shard": (_shard, dataclasses.asdict),
-    "Completion": (lambda: atom_fast.Completion("hi", [104, 105], "length"), dataclasses.asdict),
-    "Delta": (lambda: atom_fast.Delta(1, 104, "h", None), dataclasses.asdict),
+    "Completion": (lambda: atom_fast.Completion("hi", [104, 105], "length"), _released_fields),
+    "Delta": (lambda: atom_fast.Delta(1, 104, "h", None), _released_fields),
     "Intervention": (lambda: atom_fast.Intervention(**EDITS), lambda each: each.to_json()),
     "SamplerLogitsProcessor": (lambda: _processor(0), _resumes),
     "SamplerLogitsProcessor-running": (lambda: _processor(3), _resumes),
