@@ -55,7 +55,7 @@ def _checks(rehearsal: bool, keywords: str) -> list[Stage]:
         Stage("steps", 50, [cases("floors", "steps")]),
         Stage("release", 40, [[*_AS_RELEASE, *cases("steps")]]),
         Stage("peers", 40, [cases("peers", among="not test_compiled")]),
-        Stage("features", 40, [cases("features", "step_with_logprobs")]),
+        Stage("features", 40, [cases("features", "step_with_logprobs", "speculation")]),
         *(Stage("precompile", 0, [job], may_be_cut=True) for job in for_sweep),
         Stage("sweep", 50, [cases("sweep")], may_be_cut=True),
         Stage("compiled", 0, [cases("peers", among="test_compiled")], may_be_cut=True),
@@ -68,6 +68,7 @@ def _sanitizer_tools(keywords: str) -> list[Stage]:
     # A race shows the first time that its code runs, and racecheck is by far the slowest tool.
     each_path = [
         (["tests/kernels/test_paths.py", "tests/kernels/test_launches.py"], ""),
+        (["tests/kernels/test_speculation.py"], ""),
         *(([path], "triton") for path in _SCORING),
         ([long_rows], "eager and top-k"),
         ([long_rows], "eager and not top-k"),
