@@ -129,9 +129,10 @@ class _Decoder:
 
     def _release_oldest(self) -> str:
         """Every character that starts in the oldest held token has ended by now, or never will."""
+        given = len(self._decode(self._before + self._held)) - len(self._held_text)
         oldest, *self._held = self._held
         # A character's start counts as one character, as it will once it is whole.
-        length = len(self._text_of([oldest]))
+        length = max(0, len(self._decode([*self._before, oldest])) - given)
         text, self._held_text = self._held_text[:length], self._held_text[length:]
         self._settle([*self._before, oldest][-_LONGEST_CHARACTER:])
         self._before_text = self._decode(self._before + self._held)[: len(self._before_text)]

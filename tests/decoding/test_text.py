@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -42,6 +43,38 @@ def test_any_bytes_give_pythons_own_decoding(name):
     for _ in range(400):
         prompt, raw = rng.choice(parts[:5]), b"".join(rng.choices(parts, k=8))
         assert "".join(streamed(tokenizer, ids(raw), ids(prompt))) == raw.decode(errors="replace")
+
+
+class Pieces:
+    """A tokenizer whose tokens are any bytes."""
+
+    def __init__(self, pieces):
+        self.pieces = pieces
+
+    def decode(self, ids, **_):
+        return b"".join(self.pieces[each] for each in ids).decode(errors="replace")
+
+    def encode(self, text, **_):
+        return []
+
+    def convert_ids_to_tokens(self, ids):
+        return ["piece"] * len(ids)
+
+
+def test_tokens_that_end_one_character_and_start_the_next():
+    rng = random.Random(0)
+    parts = [*(each.encode() for each in "aé日日🎹🎹\ufffd"), b"\xff", b"\x80", b"\xf0\x9f"]
+    for _ in range(1500):
+        raw = b"".join(rng.choices(parts, k=8))
+        cuts = [0, *(at for at in range(1, len(raw)) if rng.random() < 0.7), len(raw)]
+        pieces = [raw[start:end] for start, end in itertools.pairwise(cuts)]
+        text = "".join(streamed(Pieces(pieces), range(len(pieces))))
+        assert text == raw.decode(errors="replace"), pieces
+
+
+def test_rare_chinese_characters_come_once():
+    text = "蜥鑈蕶敎貟穼珎旎晢鞗"
+    assert "".join(streamed(load(GPT2), load(GPT2).encode(text))) == text
 
 
 def test_a_character_that_the_prompt_began_is_in_the_text():
