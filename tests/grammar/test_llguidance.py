@@ -167,6 +167,21 @@ def test_matchers_outlive_a_limit(small_lexer, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_limit_among_the_drafts_leaves_the_matcher_where_it_was(small_lexer):
+    grammar = Grammar.from_regex("a(cx|db{0,500})", byte_vocabulary(b"b" * 200))
+    matcher = after(grammar, b"a")
+    with pytest.raises(GrammarError, match="llguidance gave up"):
+        matcher.bitmasks(list(b"dbb"))
+    assert allowed(matcher) == list(b"cd")
+
+
+def test_earlier_outputs_do_not_change_the_forced_bytes(small_lexer):
+    letters = "abcdefghij"
+    grammar = Grammar.from_regex("|".join(f"{x}{{20}}[yz]" for x in letters), byte_vocabulary())
+    for letter in map(str.encode, letters):
+        assert after(grammar, letter).forced_bytes() == letter * 19
+
+
 def test_earlier_outputs_do_not_use_up_the_limit(small_lexer):
     letters = "abcdefghij"
     grammar = Grammar.from_regex("|".join(f"{x}{{20}}" for x in letters), byte_vocabulary())
