@@ -52,7 +52,7 @@ def pass_cost(tokens: int, device: torch.device) -> float:
     if device.type != "cpu":
         return 1 + tokens / 200  # Reading the weights takes as long as some hundreds of tokens.
     # A second token turns each matrix-vector product into a slower matrix product.
-    return 1 + 0.25 * (tokens > 1) + 0.05 * (tokens - 1)
+    return 1 + 0.5 * (tokens > 1) + 0.03 * (tokens - 1)
 
 
 def best_length(
