@@ -18,14 +18,14 @@ _EMPTY = "DummyLayer"
 _SPARE_COLUMNS = 64
 
 
-class GrowingLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     """Writes new columns into spare room, where `DynamicLayer` copies all the old ones.
 
     `keys` and `values` are the first columns of two stores `[rows, heads, columns, size]`.
     """
 
     def __init__(self, filled: Any) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self._stores: list[Tensor] = [filled.keys, filled.values]
         self._length: int = filled.keys.shape[2]
 
@@ -79,6 +79,10 @@ def _kinds(cache: Any) -> set[str]:
 def other_than_attention(config: Any) -> set[str]:
     """The kinds of layer in this model's cache that hold more than keys and values."""
     return _kinds(DynamicCache(config=config)) - _ATTENTION
+
+
+def has_window(config: Any) -> bool:
+    return "DynamicSlidingWindowLayer" in _kinds(DynamicCache(config=config))
 
 
 def keeping_everything(config: Any) -> Any:

@@ -27,6 +27,10 @@ class CausalDriver:
         generation = getattr(model, "generation_config", None)
         self.bos_id: int | None = getattr(generation, "bos_token_id", None)
         self.pads = models.mixes_rows(model) or models.ignores_left_padding(model)
+        # Whether rows can be copied and dropped is only certain once there is a cache to look at.
+        self.may_select = models.takes_dynamic_cache(model) and not models.keeps_state_in_modules(
+            model
+        )
 
     def check_can_take_back(self) -> None:
         if reason := self._obstacle():
@@ -39,7 +43,9 @@ class CausalDriver:
         if self.cache_name is None or not models.takes_dynamic_cache(self.model):
             return "it has no cache of keys and values that can be cut back"
         if kinds := _caches().other_than_attention(self.model.config):
-            return f"its cache holds a recurrent or other state that cannot be cut back ({', '.join(sorted(kinds))})"
+            return f"its cache holds a recurrent or other state ({', '.join(sorted(kinds))})"
+        if _caches().has_window(self.model.config) and not models.masks_its_window(self.model):
+            return "its sliding window needs a cache that forgets, which cannot be cut back"
         if not self.pads:
             return "it would count the padding that lines its rows up again"
         return models.why_passes_differ(self.model)
@@ -77,14 +83,20 @@ class RowByRow:
 class CausalBatch:
     """The rows and the model's cache, which have the same columns.
 
-    . . a b c d x     `.` is padding, `x` is filler or a token that was taken back.
-    e f g h x x x     The next pass first lines the rows up to end together:  a b c d
-                      holes would stretch windows and ALiBi's distances.      e f g h
+    Below, `.` is padding, and `x` is filler or a token that was taken back. Holes would stretch
+    sliding windows and ALiBi's distances, so the next pass first lines the rows up:
+
+        . . a b c d x         a b c d
+        . f g h x x x   ->    . f g h
     """
 
     def __init__(self, driver: CausalDriver, takes_back: bool) -> None:
         self._driver, self._model, self._takes_back = driver, driver.model, takes_back
         self._device = self._model.device
+        self._ids = torch.empty(0, 0, dtype=torch.int64)
+        self._starts: list[int] = []  # Each row's first column.
+        self._ends: list[int] = []  # The column after each row's last.
+        self._shown: list[int] = []  # The caller's rows. The cache could not lose the others.
         self._cache: Any = None
 
     def start(self, prompts: list[list[int]], *, use_cache: bool) -> Tensor:
@@ -93,7 +105,7 @@ class CausalBatch:
             raise ValueError(f"{name} takes no padding, so a batch's prompts need equal lengths")
         places: dict[tuple[int, ...], int] = {}
         sources = [places.setdefault(tuple(ids), len(places)) for ids in prompts]
-        if len(places) < len(prompts) and models.takes_dynamic_cache(self._model):
+        if len(places) < len(prompts) and self._driver.may_select:
             self._lay_out(list(map(list, places)))
             logits = self._forward(1, use_cache)[:, 0]
             if self._select(sources):
@@ -144,8 +156,10 @@ class CausalBatch:
         """Makes these the batch's rows, if the cache allows it."""
         index = torch.tensor(rows, dtype=torch.int64, device=self._device)
         if self._cache is not None:
-            if not _caches().can_select_rows(
-                self._cache, recurrent=models.is_recurrent(self._model)
+            recurrent = models.is_recurrent(self._model)
+            if not (
+                self._driver.may_select
+                and _caches().can_select_rows(self._cache, recurrent=recurrent)
             ):
                 return False
             self._cache.reorder_cache(index)
@@ -185,11 +199,13 @@ class CausalBatch:
     def _forward(self, count: int, use_cache: bool) -> Tensor:
         """The logits of the last `count` columns. A cache holds all columns before those."""
         driver, cache = self._driver, self._cache
-        positions = torch.arange(self._ids.shape[1], device=self._device) - self._padding
+        columns = torch.arange(self._ids.shape[1], device=self._device)
+        positions = columns - self._padding
         # Even with no padding: transformers skips a mask of ones, and some models need one.
         offered = {
             "attention_mask": (positions >= 0).long(),
             "position_ids": positions.clamp_(min=0),
+            "cache_position": columns if cache is None else columns[-count:],  # Early releases.
             "logits_to_keep": count,
         }
         given = {name: value for name, value in offered.items() if name in driver.arguments}
@@ -205,6 +221,9 @@ class CausalBatch:
             use_cache=use_cache,
             **given,
         )
+        if cache is not None and all(inputs.get(name) is None for name in models.CACHE_NAMES):
+            self._cache = None  # In early releases, Phi-3 drops its cache but still slices the ids.
+            return self._forward(count, use_cache)
         output = self._model(**inputs, return_dict=True)
         self._cache = output.get(driver.cache_name) if use_cache else None
         if self._cache is not None and self._cache is not cache:

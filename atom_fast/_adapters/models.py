@@ -11,6 +11,7 @@ import torch
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
+_LOOKING_AHEAD = ("cpmant", "doge", "xlm")  # No field of their configuration says so.
 _SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
 
 
@@ -72,15 +73,27 @@ def mixes_rows(model: Any) -> bool:
     return getattr(text_config(model), "model_type", None) == "rwkv"
 
 
+def keeps_state_in_modules(model: Any) -> bool:
+    """Where no change to its cache reaches it."""
+    return getattr(text_config(model), "model_type", None) == "recurrent_gemma"
+
+
+def masks_its_window(model: Any) -> bool:
+    """Others, such as Moshi, have a window only because their cache forgets."""
+    sources = {inspect.getmodule(kind) for kind in set(map(type, model.modules()))}
+    names = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+    return any(hasattr(source, name) for source in sources for name in names)
+
+
 def takes_dynamic_cache(model: Any) -> bool:
     supports = getattr(unwrapped(model), "_supports_default_dynamic_cache", None)
     return supports is not None and bool(supports())
 
 
 def ignores_left_padding(model: Any) -> bool:
-    """Some read no mask, and BART's decoder counts positions from the first column."""
+    """Some read no mask, RecurrentGemma convolves padding, and BART's decoder counts it."""
     arguments, config = forward_arguments(model), text_config(model)
-    if "attention_mask" not in arguments:
+    if "attention_mask" not in arguments or keeps_state_in_modules(model):
         return False
     names = ("max_position_embeddings", "max_target_positions")
     has_table = any(hasattr(config, name) for name in names) and context_length(model) is not None
@@ -90,6 +103,16 @@ def ignores_left_padding(model: Any) -> bool:
 def why_passes_differ(model: Any) -> str | None:
     """What makes a pass over many tokens give other logits than single steps, if anything."""
     config = text_config(model)
+    if (
+        getattr(config, "model_type", None) in _LOOKING_AHEAD
+        or getattr(config, "is_causal", True) is False
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or (
+            hasattr(unwrapped(model).base_model, "encoder")
+            and not getattr(config, "is_decoder", True)
+        )
+    ):
+        return "in a pass over several tokens, the later ones change the logits of the earlier"
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):  # There may be one for each kind of layer.
         kind = each.get("rope_type", "") if isinstance(each, dict) else ""

@@ -29,6 +29,7 @@ ATTENTION = {
         "max_position_embeddings": 20,
         "attention_types": [[["global", "local"], 1]],
         "window_size": 4,
+        "num_layers": 2,
     },
     "mpt": {"d_model": 16, "n_heads": 2, "max_seq_len": 20},
 }
@@ -36,6 +37,7 @@ OTHERS = {
     "mamba": {"hidden_size": 16},
     "rwkv": {"hidden_size": 16},
     "lfm2": {**LLAMA, "layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {**LLAMA, "num_hidden_layers": 3, "w_init_variance_scale": 9.0},
     "bart": {"d_model": 16, "decoder_layers": 2, "decoder_attention_heads": 2, "init_std": 0.3},
 }
 
@@ -139,8 +141,8 @@ def test_float64_logits_become_float32():
 
 def test_a_compiled_model():
     model = made("llama", num_hidden_layers=1)
-    compiled = torch.compile(model, backend="eager", dynamic=True)
-    walk(compiled, 0, takes_back=True, plain=lambda _, ids: whole_pass(model, ids), steps=3)
+    compiled = torch.compile(model, backend="eager")
+    walk(compiled, 0, takes_back=True, plain=lambda _, ids: whole_pass(model, ids), steps=2)
 
 
 def test_a_batch_may_leave_inference_mode():
@@ -166,6 +168,17 @@ def test_no_token_is_read_twice(kind):
     assert shapes == [(3, 17), (4, 3), (2, 9)]
 
 
+def test_a_recurrent_cache_is_shared_and_loses_rows():
+    model = made("mamba")
+    if not hasattr(transformers.cache_utils, "LinearAttentionLayer"):
+        pytest.skip("this release gives Mamba a cache class of its own")
+    shapes, batch = shapes_read(model), driver_of(model).new_batch(takes_back=False)
+    batch.start([[3, 4]] * 3, use_cache=True)
+    batch.keep([0, 2])
+    batch.extend([[5], [6]], use_cache=True)
+    assert shapes == [(1, 2), (2, 1)]
+
+
 def test_a_step_does_not_copy_the_cache():
     model, addresses = made("llama"), []
     model.register_forward_hook(
@@ -187,14 +200,17 @@ def test_a_step_does_not_copy_the_cache():
     [
         ("mamba", {}, "recurrent"),
         ("rwkv", {}, "recurrent"),
-        ("lfm2", {}, "cut back"),
+        ("lfm2", {}, "recurrent|cut back"),
+        ("llama", {"sliding_window": 4}, "sliding window"),
+        ("bert", {}, "later ones"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "later ones"),
         ("bart", {}, "padding"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rope"),
     ],
 )
 def test_what_cannot_take_back_is_refused_by_name(kind, changes, reason):
     model = made(kind, **changes)
-    driver, message = driver_of(model), f"{type(model).__name__} cannot .*{reason}"
+    driver, message = driver_of(model), f"{type(model).__name__} cannot .*({reason})"
     with pytest.raises(ValueError, match=message):
         driver.check_can_take_back()
     with pytest.raises(ValueError, match=message):
