@@ -47,11 +47,11 @@ def select(
         enough = _reach(lists, pivots, by_mass, softmax, TILES.columns) >= target
         floor = tl.maximum(floor, tl.max(tl.where(enough, pivots, NO_KEY)))
         ceiling = tl.min(tl.where(enough, HIGHEST, pivots))
-        lists = _keep_between(lists, spare, floor, ceiling, softmax, 2 * TILES.columns)
+        lists = _keep_between(lists, spare, floor, ceiling, softmax, 4 * TILES.columns)
 
     firsts = tl.cumsum(lists.sizes, 0) - lists.sizes
-    for start in range(0, tl.max(lists.sizes), TILES.columns):
-        columns = start + tl.arange(0, TILES.columns)
+    for start in range(0, tl.max(lists.sizes), 2 * TILES.columns):
+        columns = start + tl.arange(0, 2 * TILES.columns)
         found = _load_keys(lists, columns)
         put(shortlist, firsts[:, None] + columns[None, :], found, found >= LOWEST, softmax)
     tl.debug_barrier()  # The keys are stored before other threads load them.

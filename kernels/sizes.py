@@ -28,7 +28,7 @@ class Tiles:
     parts: int = 16  # split: programs per row
     part_words: int = 256  # split: summaries of words
     part_keys: int = 960  # room in a part's list, while the sample has a token of every word
-    columns: int = 16  # finish_wide: keys from each part's list
+    columns: int = 8  # finish_wide: keys from each part's list that are measured against pivots
     deviations: float = 4.0  # a bracket's margin
     prepare_warps: int = 8
     scan_warps: int = 4
