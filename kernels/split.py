@@ -128,8 +128,8 @@ def measure_part(
     tl.debug_barrier()  # The words are stored before other threads load them.
 
     size = 0
-    count_above = _own_sums(tl.full((VISIT, WORD), 0, tl.int32), ALIGNED)
-    mass_above = count_above.to(tl.int64)
+    count_above = 0
+    mass_above = _own_sums(tl.full((VISIT, WORD), 0, tl.int64), ALIGNED)
     mass_inside, min_p_mass = tl.zeros_like(mass_above), tl.full((), 0, tl.int64)
     for start in tl.range(0, listed, VISIT, disable_licm=True):
         numbers = start + tl.arange(0, VISIT)
@@ -140,7 +140,7 @@ def measure_part(
         masses = fixed(weight(scores, softmax.top, softmax.scale))
         above = keys >= bounds.ceiling
         inside = (keys >= bounds.floor) & ~above
-        count_above += _own_sums(above.to(tl.int32), ALIGNED)
+        count_above += tl.sum(above.to(tl.int32))
         mass_above += _own_sums(tl.where(above, masses, 0), ALIGNED)
         mass_inside += _own_sums(tl.where(inside, masses, 0), ALIGNED)
         if bounds.cutoff > LOWEST:
@@ -149,7 +149,7 @@ def measure_part(
         tl.store(parts.keys + part * parts.room + ends, keys, mask=inside & (ends < parts.room))
         size = new_size
     tl.store(parts.sizes + part, size)
-    tl.store(parts.count_above + part, tl.sum(count_above))
+    tl.store(parts.count_above + part, count_above)
     tl.store(parts.mass_above + part, tl.sum(mass_above))
     tl.store(parts.mass_inside + part, tl.sum(mass_inside))
     tl.store(parts.min_p_mass + part, min_p_mass)
