@@ -51,18 +51,25 @@ def pass_cost(tokens: int, device: torch.device) -> float:
     """Of a forward pass on so many tokens in all, in passes on one."""
     if device.type != "cpu":
         return 1 + tokens / 200  # Reading the weights takes as long as some hundreds of tokens.
-    # A second token turns each matrix-vector product into a slower matrix product.
-    return 1 + 0.5 * (tokens > 1) + 0.03 * (tokens - 1)
+    # A second token turns each matrix-vector product into a slower matrix product. The figures
+    # are SmolLM2-135M's on two cores of an AMD EPYC.
+    return 1 if tokens == 1 else 1.45 + 0.025 * max(tokens - 4, 0)
 
 
 def best_length(
     chances: Sequence[Sequence[float]], device: torch.device, cost_per_guess: float = 0
 ) -> int:
     """The draft length that gives most tokens for its cost, given each row's guesses' chances."""
+    rows = len(chances)
     reached = [itertools.accumulate(row, operator.mul) for row in chances]
-    gains = map(sum, itertools.zip_longest(*reached, fillvalue=0.0))
-    rates = [
-        tokens / (pass_cost(len(chances) * (length + 1), device) + length * cost_per_guess)
-        for length, tokens in enumerate(itertools.accumulate(gains, initial=float(len(chances))))
-    ]
-    return rates.index(max(rates))
+    gains = list(map(sum, itertools.zip_longest(*reached, fillvalue=0.0)))
+    plain = pass_cost(rows, device)
+    best, best_rate, tokens = 0, rows / plain, float(rows)
+    for length, gain in enumerate(gains, 1):
+        tokens += gain
+        cost = pass_cost(rows * (length + 1), device) + length * cost_per_guess
+        # The guesses after a doubtful first one can as well be sent with the next pass.
+        can_wait = gains[0] / rows < 1 - plain / cost
+        if tokens / cost > best_rate and not can_wait:
+            best, best_rate = length, tokens / cost
+    return best

@@ -13,6 +13,7 @@ from atom_fast.decoding import _drafts
 from atom_fast.decoding._generate import new_loop
 from atom_fast.decoding._odds import best_length
 from tests.decoding.test_generate import ATOMS, GREEDY, forcing, like, tiny
+from tests.decoding.test_options import shapes_of
 
 CPU = torch.device("cpu")
 SCHEMA = {
@@ -75,7 +76,8 @@ def test_any_call_gives_the_same_completions(eager, draft, kind, seed):
     plain = generate(model, ATOMS, prompts, params, **options)
     drafting = "lookup" if draft == "lookup" else blurred(model)
     loop, _ = passes(model, prompts, params, draft=drafting, batch_size=6, **options)
-    assert 0 < loop.accepted < loop.drafted
+    assert loop.accepted > 0
+    assert loop.accepted < loop.drafted or (draft, kind) == ("model", "bloom")  # Too sure to miss.
     for found, expected in zip(loop.completions(), plain, strict=True):
         assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
         assert list(map(list, found.top_logprobs)) == list(map(list, expected.top_logprobs))
@@ -93,8 +95,8 @@ def test_a_copy_with_an_edit_takes_few_passes():
 
 def test_lookup_sends_next_to_nothing_where_it_is_never_right():
     text = random.Random(0).choices(b"abcdefghijklmnopqrstuvwxyz", k=100)
-    loop, _ = passes(tiny(), "x", forcing(text), max_new_tokens=100, draft="lookup")
-    assert loop.drafted <= 10
+    shapes = shapes_of("x", forcing(text), max_new_tokens=100, draft="lookup")
+    assert sum(width > 1 for _, width in shapes[1:]) <= 5
 
 
 @pytest.mark.parametrize("kind", ["gbnf", "schema"])
