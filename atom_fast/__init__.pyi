@@ -14,6 +14,7 @@ from .decoding import Completion as Completion
 from .decoding import Delta as Delta
 from .decoding import SamplerLogitsProcessor as SamplerLogitsProcessor
 from .decoding import TextStream as TextStream
+from .decoding import custom_generate as custom_generate
 from .decoding import generate as generate
 from .decoding import generate_stream as generate_stream
 from .decoding import generate_with_surgery as generate_with_surgery

@@ -1,3 +1,4 @@
+from ._custom_generate import custom_generate as custom_generate
 from ._generate import Intervention as Intervention
 from ._generate import generate as generate
 from ._generate import generate_stream as generate_stream
