@@ -1,16 +1,24 @@
 """`atom-fast generate`: continues a prompt, and prints the text as it comes."""
 
+import dataclasses
+import json
+import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
 from atom_fast.cli._options import TEXT_FILE, model_options, sampling_options, text_of
 from atom_fast.reference import gbnf
+
+if TYPE_CHECKING:
+    from atom_fast.decoding import Completion, Delta
 
 
 @click.command(context_settings={"show_default": True})
@@ -23,6 +31,36 @@ from atom_fast.reference import gbnf
 @click.option("--intervention", "intervention_file", type=TEXT_FILE, help="NeuronDump's JSON.")
 @sampling_options
 @click.option("--count-prompt", is_flag=True, help="Penalties and bans see the prompt too.")
+@click.option(
+    "--generation-config",
+    "follows_config",
+    is_flag=True,
+    help="Sample as the model's generation config says, except for the options given. "
+    "Implies --count-prompt.",
+)
+@click.option("--stop", multiple=True, help="End before this text. Repeatable.")
+@click.option(
+    "--draft",
+    metavar="lookup|MODEL",
+    help="Guess tokens ahead, from the text so far or with a smaller model of the same vocabulary.",
+)
+@click.option("--jsonl", is_flag=True, help="Print one JSON object per completion, at the end.")
+@click.option(
+    "--lines", is_flag=True, help="Each line of PROMPT is a prompt, unless blank. Implies --jsonl."
+)
+@click.option(
+    "--completions",
+    type=click.IntRange(min=1),
+    default=1,
+    help="For each prompt. More than 1 implies --jsonl.",
+)
+@click.option(
+    "--logprobs",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Give each token's log-probability, and the N likeliest tokens. Implies --jsonl.",
+)
+@click.option("--batch-size", type=click.IntRange(min=1), help="The most rows to run at once.")
 def generate(
     prompt: str,
     model_name: str,
@@ -33,16 +71,28 @@ def generate(
     schema_file: Path | None,
     intervention_file: Path | None,
     count_prompt: bool,
+    follows_config: bool,
+    stop: tuple[str, ...],
+    draft: str | None,
+    jsonl: bool,
+    lines: bool,
+    completions: int,
+    logprobs: int | None,
+    batch_size: int | None,
     **sampling: Any,
 ) -> None:
     """Continue PROMPT, or standard input if it is -, with a Hugging Face causal model."""
     if grammar_file and schema_file:
         raise click.UsageError("give --grammar or --json-schema, not both")
+    if "" in stop:
+        raise click.UsageError("--stop must not be empty")
     from atom_fast.decoding import Intervention, generate_stream, model_vocabulary
+    from atom_fast.decoding import generate as complete
     from atom_fast.grammar import Grammar
 
     # What can be checked without the model is checked before the wait for it.
-    params, intervention, grammar = SamplingParams(**sampling), None, None
+    params: SamplingParams | None = SamplingParams(**sampling)
+    intervention, grammar = None, None
     if intervention_file:
         with text_of(intervention_file) as text:
             intervention = Intervention.from_json(text)
@@ -51,24 +101,54 @@ def generate(
             gbnf.parse(source, "root")
     if prompt == "-":
         prompt = sys.stdin.read().removeprefix("\ufeff")
+    texts = _lines_of(prompt) if lines else [prompt]
 
     model, tokenizer = model_for_command(model_name, device)
+    if chat and not tokenizer.chat_template:
+        raise ValueError("the model has no chat template: leave out --chat")
+    if follows_config:
+        params = _over_the_config(model, sampling)
     if grammar_file:
         grammar = Grammar(source, model_vocabulary(model, tokenizer))
     elif schema_file:
         vocabulary = model_vocabulary(model, tokenizer)
         with text_of(schema_file) as text:
             grammar = Grammar.from_json_schema(text, vocabulary)
-    deltas = generate_stream(
-        model,
-        tokenizer,
-        [_as_chat(prompt, tokenizer) if chat else prompt],
-        params,
-        max_new_tokens=max_new_tokens,
-        grammar=grammar,
-        intervention=intervention,
-        count_prompt=count_prompt,
-    )
+    prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
+    options: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "grammar": grammar,
+        "intervention": intervention,
+        "count_prompt": count_prompt or follows_config,
+        "stop": stop,
+        "n": completions,
+        "logprobs": logprobs,
+        "batch_size": batch_size,
+        "draft": draft if draft in (None, "lookup") else model_for_command(str(draft), device)[0],
+    }
+    if jsonl or lines or completions > 1 or logprobs is not None:
+        _print_records(texts, complete(model, tokenizer, prompts, params, strict=False, **options))
+    else:
+        _print_text(generate_stream(model, tokenizer, prompts, params, **options), max_new_tokens)
+
+
+def _lines_of(text: str) -> list[str]:
+    lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
+    if not lines:
+        raise ValueError("--lines found no prompt: every line is blank")
+    return lines
+
+
+def _over_the_config(model: Any, sampling: dict[str, Any]) -> SamplingParams | None:
+    source = click.get_current_context().get_parameter_source
+    given = {name: x for name, x in sampling.items() if source(name) != ParameterSource.DEFAULT}
+    if not given:
+        return None
+    params = SamplingParams.from_generation_config(model.generation_config)
+    return dataclasses.replace(params, **given)
+
+
+def _print_text(deltas: Iterator["Delta"], max_new_tokens: int) -> None:
     count, reason = 0, None
     try:
         for delta in deltas:
@@ -82,12 +162,35 @@ def generate(
         click.echo(f"Cut off after {count:,} tokens by {limit}.", err=True)
 
 
-def _as_chat(prompt: str, tokenizer: Any) -> list[int]:
-    if not tokenizer.chat_template:
-        raise ValueError("the model has no chat template: leave out --chat")
-    turn = [{"role": "user", "content": prompt.encode().decode()}]
-    text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+def _print_records(prompts: list[str], completions: list["Completion"]) -> None:
+    each = len(completions) // len(prompts)
+    for row, completion in enumerate(completions):
+        record = {"prompt": prompts[row // each], "index": row % each, **_fields(completion)}
+        # JSON's own escapes, so that what a terminal shows is still JSON.
+        _show(json.dumps(record, ensure_ascii=sys.stdout.isatty()) + "\n")
+    if errors := [completion.error for completion in completions if completion.error]:
+        tally = f"{len(errors):,} of {len(completions):,}"
+        raise ValueError(f"{tally} completions failed, the first with: {errors[0]}")
+
+
+def _fields(completion: "Completion") -> dict[str, Any]:
+    def number(value: float) -> float | None:
+        return value if math.isfinite(value) else None  # JSON has no infinity.
+
+    fields: dict[str, Any] = {
+        "text": completion.text,
+        "tokens": completion.tokens,
+        "finish_reason": completion.finish_reason,
+    }
+    if completion.logprobs is not None:
+        fields["logprobs"] = list(map(number, completion.logprobs))
+        fields["top_logprobs"] = [
+            [{"token": token, "logprob": number(value)} for token, value in best.items()]
+            for best in completion.top_logprobs or ()
+        ]
+    if completion.error:
+        fields["error"] = str(completion.error)
+    return fields
 
 
 def _show(text: str) -> None:
