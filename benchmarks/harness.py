@@ -54,3 +54,21 @@ def measure(
         function(upcoming())
 
     benchmark(call)
+
+
+def record(
+    benchmark: Any,
+    seconds: float,
+    *,
+    table: str,
+    case: str,
+    role: Role,
+    label: str,
+    work: float,
+    unit: str,
+    target: Target | list[Target] | None = None,
+) -> None:
+    """As `measure`, for a time that the test took itself, of work too slow to repeat."""
+    entry = {"table": table, "case": case, "role": role, "label": label, "target": target}
+    entry |= {"seconds": seconds, "work": work, "unit": unit}
+    benchmark.extra_info.setdefault("times", []).append(entry)

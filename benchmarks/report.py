@@ -1,11 +1,12 @@
 """Prints benchmark results beside their targets, or rewrites the docs' figures and charts.
 
-python -m benchmarks.report [--write] RESULTS...
+python -m benchmarks.report [--write | --tables] RESULTS...
 """
 
 import argparse
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from benchmarks import summary
@@ -15,9 +16,9 @@ ROOT = Path(__file__).parents[1]
 README, PERFORMANCE = "README.md", "docs/performance.md"
 
 
-def print_results(run: Run) -> None:
-    """A CPU run has too many tables for a terminal, so it shows only its targets."""
-    for title, rows in tables_of(run).items() if run.kind == "gpu" else ():
+def print_results(run: Run, tables: bool = False) -> None:
+    """A whole CPU run has too many tables for a terminal, so they are shown only on request."""
+    for title, rows in tables_of(run).items() if tables or run.kind == "gpu" else ():
         print_table(f"{title} ({run.hardware})", rows)
     rows = [["Work", "Target", "Measured", ""]]
     for case in run.cases:
@@ -81,9 +82,9 @@ def blocks_of(run: Run) -> dict[str, dict[str, list[str]]]:
         headlines = [summary.gpu_headline(run)]
         overview = [f"On an {run.hardware}, in a CUDA graph:", table(summary.GPU_SUMMARY)]
     else:
-        where = f"On a CPU ({run.hardware}), with one thread"
+        where = f"On a CPU ({run.hardware}), with one thread unless stated"
         headlines = [f"{where}:", table(summary.HEADLINES), summary.beside_atom(run)]
-        overview = [f"{where} unless stated:", table(summary.CPU_SUMMARY), summary.beside_atom(run)]
+        overview = [f"{where}:", table(summary.CPU_SUMMARY), summary.beside_atom(run)]
     return {
         README: {f"{run.kind} headlines": headlines},
         PERFORMANCE: {f"{run.kind} summary": overview, f"{run.kind} results": all_tables(run)},
@@ -120,8 +121,9 @@ def main() -> None:
     parser.add_argument(
         "--write", action="store_true", help=f"rewrite {README}, {PERFORMANCE} and the charts"
     )
+    parser.add_argument("--tables", action="store_true", help="print a CPU run's tables too")
     options = parser.parse_args()
-    report = write_docs if options.write else print_results
+    report = write_docs if options.write else partial(print_results, tables=options.tables)
     try:
         for run in map(read_run, options.results):
             if options.write and run.flaw:

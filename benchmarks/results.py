@@ -1,4 +1,4 @@
-"""Reads a GPU run's journal, or pytest-benchmark's JSON as `harness.measure` labels it."""
+"""Reads a GPU run's journal, or pytest-benchmark's JSON as `harness` labels it."""
 
 import contextlib
 import json
@@ -85,7 +85,7 @@ class Run:
         for cell in record.get("cells", ()):
             table, row, column = cell["at"]
             cells = self.grids.setdefault(table, {}).setdefault(row, {})
-            cells[column] = f"{figure(cell['value'])} {cell['unit']}"
+            cells[column] = cell.get("text") or f"{figure(cell['value'])} {cell['unit']}"
 
     def find(self, table: str, pattern: str) -> Case:
         """The first case of `table` whose name matches the shell-style `pattern`."""
@@ -112,6 +112,12 @@ def _read_cpu_run(path: Path) -> Run:
     cases: dict[str, Case] = {}
     for entry in results["benchmarks"]:
         info = entry["extra_info"]
+        if "times" in info:  # From `harness.record`.
+            for each in info["times"]:
+                case = Case(each["table"], each["case"], each["unit"])
+                case = cases.setdefault(f"{case.table}: {case.name}", case)
+                case.add(each, each["seconds"], each["work"])
+            continue
         name = entry["group"].removeprefix(f"{info['table']}: ")
         case = cases.setdefault(entry["group"], Case(info["table"], name, info["unit"]))
         case.add(info, entry["stats"]["median"], info["work"])

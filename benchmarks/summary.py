@@ -56,9 +56,32 @@ LOOP_OF_ONE, LOOP_OF_EIGHT = (
     )
     for rows in (1, 8)
 )
+END_TO_END = [
+    Highlight(f"SmolLM2-135M `generate`, two threads, per token: {title}", "generate", case, beside)
+    for title, case, beside in [
+        (
+            "editing a text with lookup, greedy",
+            "editing, greedy, lookup",
+            ("transformers", "transformers' lookup"),
+        ),
+        ("filling a JSON Schema with lookup", "JSON Schema, *", ("our loop without drafts",)),
+        (
+            "open-ended text with lookup",
+            "open-ended, lookup",
+            ("transformers", "our loop without drafts"),
+        ),
+        (
+            "a draft model that does not pay",
+            "open-ended, draft *",
+            ("transformers", "our loop without drafts"),
+        ),
+        ("32 answers of 8 to 128 tokens", "32 prompts, *", ("transformers",)),
+        ("8 answers to a 400-token prompt", "n=8, *", ("transformers",)),
+    ]
+]
 
 ATOMIZER = [SEGMENT, REUSED, FRESH, UNREAD, READ]
-HEADLINES = [SEGMENT, REUSED, READ, STEP, LOOP_OF_ONE, LOOP_OF_EIGHT]
+HEADLINES = [SEGMENT, REUSED, READ, STEP, LOOP_OF_ONE, LOOP_OF_EIGHT, *END_TO_END]
 CPU_SUMMARY = [
     SEGMENT,
     REUSED,
@@ -74,6 +97,7 @@ CPU_SUMMARY = [
     FLAT_STEP,
     LOOP_OF_ONE,
     LOOP_OF_EIGHT,
+    *END_TO_END,
     Highlight(
         "Warm JSON grammar, 200 masks of 50k tokens",
         "grammar, later walks",
