@@ -12,14 +12,14 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import pytest
 import torch
 
-from atom_fast import Grammar, SamplingParams, generate
+from atom_fast import Grammar, SamplingParams
 from atom_fast._adapters.hub import load_model
-from atom_fast.decoding import _generate, model_vocabulary
+from atom_fast.decoding import model_vocabulary
+from atom_fast.decoding._generate import new_loop
 from benchmarks import prompts
 from benchmarks.harness import Target, at_least, at_most, record
 from benchmarks.results import figure
@@ -75,12 +75,12 @@ class Contenders:
         self, ids: list[list[int]], mode: str, most: Any, least: int = 0, **options
     ) -> Outcome:
         params = dataclasses.replace(MODES[mode][0], min_tokens=least)
-        run = _generate._Loop.run
-        with mock.patch.object(_generate._Loop, "run", autospec=True, side_effect=run) as spy:
-            start = time.perf_counter()
-            made = generate(self.model, self.tokenizer, ids, params, max_new_tokens=most, **options)
-            seconds = time.perf_counter() - start
-        loop = spy.call_args.args[0]
+        start = time.perf_counter()
+        # What `generate` does, with the loop at hand for its counts of drafts.
+        loop = new_loop(self.model, self.tokenizer, ids, params, max_new_tokens=most, **options)
+        list(loop.run())
+        made = loop.completions()
+        seconds = time.perf_counter() - start
         return Outcome([each.tokens for each in made], seconds, loop.drafted, loop.accepted)
 
     def theirs(self, ids: list[list[int]], mode: str, most: int, **options) -> Outcome:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from atom_fast._adapters.generation import config_up_to, rules_of
 from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
@@ -107,11 +108,13 @@ def generate(
     if chat and not tokenizer.chat_template:
         raise ValueError("the model has no chat template: leave out --chat")
     if follows_config:
-        params = _over_the_config(model, sampling)
+        params = _over_the_config(model, sampling, max_new_tokens)
+        configured = rules_of(model).get("stop_strings", ())
+        stop += (configured,) if isinstance(configured, str) else tuple(configured)
     if grammar_file:
-        grammar = Grammar(source, model_vocabulary(model, tokenizer))
+        grammar = Grammar(source, model_vocabulary(model, tokenizer, chat=chat))
     elif schema_file:
-        vocabulary = model_vocabulary(model, tokenizer)
+        vocabulary = model_vocabulary(model, tokenizer, chat=chat)
         with text_of(schema_file) as text:
             grammar = Grammar.from_json_schema(text, vocabulary)
     prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
@@ -139,12 +142,12 @@ def _lines_of(text: str) -> list[str]:
     return lines
 
 
-def _over_the_config(model: Any, sampling: dict[str, Any]) -> SamplingParams | None:
+def _over_the_config(model: Any, sampling: dict[str, Any], most: int) -> SamplingParams | None:
     source = click.get_current_context().get_parameter_source
     given = {name: x for name, x in sampling.items() if source(name) != ParameterSource.DEFAULT}
     if not given:
         return None
-    params = SamplingParams.from_generation_config(model.generation_config)
+    params = SamplingParams.from_generation_config(config_up_to(model, max(most, 1)))
     return dataclasses.replace(params, **given)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from atom_fast._adapters.generate_call import GenerateCall, callers_arguments
 from atom_fast.decoding._generate import continue_ids
-from atom_fast.decoding._rows import Delta
+from atom_fast.decoding._output import Delta
 from atom_fast.sampling import SamplingParams
 
 

@@ -1,4 +1,4 @@
-"""The options of `atom-fast generate` that came with drafts and batches, on a tiny model."""
+"""Stop strings, drafts, batches and JSON Lines in `atom-fast generate`, on a tiny model."""
 
 import copy
 import functools
@@ -126,3 +126,7 @@ def test_the_generation_config_and_options_over_it(monkeypatch):
     (hot,) = expected("The ferry", SamplingParams(top_k=3, seed=1))
     result = run("The ferry", "--generation-config", "--seed", 1, "--temperature", 1)
     assert result.stdout == hot.text + "\n" != greedy.text + "\n"
+
+    config.stop_strings = hot.text[6:10]
+    result = run("The ferry", "--generation-config", "--seed", 1, "--temperature", 1)
+    assert (result.stdout, result.stderr) == (hot.text.partition(config.stop_strings)[0] + "\n", "")
