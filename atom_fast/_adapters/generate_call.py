@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from atom_fast._adapters.models import CACHE_NAMES, check_causal
+from atom_fast._adapters.models import CACHE_NAMES, is_causal
 from atom_fast._base.extras import import_extra
 
 # `generate` makes these for the model by itself. The loop makes its own.
@@ -54,7 +54,8 @@ class GenerateCall:
         arguments: dict[str, Any],
         model_kwargs: dict[str, Any],
     ) -> None:
-        check_causal(model)
+        if not is_causal(model):
+            raise TypeError(f"custom_generate needs a causal model, not {type(model).__name__}")
         _refuse_unsupported(config, arguments, model_kwargs)
         self._config, self._tokenizer = config, arguments.get("tokenizer")
         self._width: int = input_ids.shape[1]

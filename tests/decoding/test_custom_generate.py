@@ -194,3 +194,10 @@ def test_what_it_cannot_do_is_refused_by_name(name, value):
 def test_a_direct_call_is_refused():
     with pytest.raises(TypeError, match="pass it as"):
         custom_generate(tiny(), IDS, [], [], tiny().generation_config)
+
+
+def test_an_encoder_decoder_is_refused():
+    config = transformers.T5Config(vocab_size=24, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    model = transformers.T5ForConditionalGeneration(config)
+    with pytest.raises(TypeError, match="causal model, not T5"):
+        ours(model, inputs=IDS[1:2], max_new_tokens=2, decoder_start_token_id=0)
