@@ -105,15 +105,11 @@ def continue_ids(
     ends: set[int],
     n: int = 1,
     draft: Any = None,
-    tokenizer: Any = None,
-    stop: Sequence[str] = (),
 ) -> Iterator[Delta]:
-    """For a caller that has read the model's configuration itself. Text needs a tokenizer."""
-    options = {"max_new_tokens": max_new_tokens, "n": n, "draft": draft, "stop": stop}
+    """For a caller that has read the model's configuration itself, and needs no text."""
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "n": n, "draft": draft}
     encoding = {"input_ids": prompts}
-    return new_loop(
-        model, tokenizer, encoding, params, count_prompt=True, ends=ends, **options
-    ).run()
+    return new_loop(model, None, encoding, params, count_prompt=True, ends=ends, **options).run()
 
 
 def new_loop(

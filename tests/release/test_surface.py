@@ -15,7 +15,12 @@ def released(request):
 
 
 def takes_every_call_of(old, new):
-    """Parameters may be added if they have a default and move no positional one."""
+    """Parameters may be added if they have a default and move no positional one.
+
+    One that was required may gain a default.
+    """
+    bare = [" ".join(each.split(" ", 2)[:2]) for each in new]
+    new = [short if short in old else each for each, short in zip(new, bare, strict=True)]
 
     def positional(listed):
         return [each for each in listed if " POSITIONAL_" in each]
@@ -65,6 +70,8 @@ def test_every_command_takes_its_flags(released):
     ("new", "is_kept"),
     [
         (lambda a, b=1, d=0, *, c=2, e=3: 0, True),
+        (lambda a=0, b=1, *, c=2: 0, True),
+        (lambda a, b, *, c=2: 0, False),
         (lambda a, d=0, b=1, *, c=2: 0, False),
         (lambda a, b=1, *, c=2, e: 0, False),
         (lambda a, b=2, *, c=2: 0, False),
