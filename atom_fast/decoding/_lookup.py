@@ -46,6 +46,8 @@ class Lookup:
                 yield guess
                 goes_on = matched > 0 and ids[place] == guess.token
                 place, matched = (place + 1, matched + 1) if goes_on else self._match()
+        except GrammarError:
+            return  # The grammar met a limit, where the row itself may never go.
         finally:
             if matcher is not None:
                 matcher.rollback(len(ids) - known)

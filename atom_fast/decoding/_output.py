@@ -104,6 +104,8 @@ class Output:
             out.fill_(-1)
         elif draft:
             masks = self.matcher.bitmasks(draft)
+            if not masks[-1].numpy().any():  # Only a plain step names a dead end's cause.
+                raise GrammarError("the draft leads to a dead end")
             out.zero_()[:, : masks.shape[1]] = masks
         else:
             self.matcher.bitmask(out[0])
