@@ -148,7 +148,7 @@ def _over_the_config(model: Any, sampling: dict[str, Any], most: int) -> Samplin
     if not given:
         return None
     params = SamplingParams.from_generation_config(config_up_to(model, max(most, 1)))
-    return dataclasses.replace(params, **given)
+    return dataclasses.replace(params, **{"stop_tokens": (), **given})  # The loop knows the EOS.
 
 
 def _print_text(deltas: Iterator["Delta"], max_new_tokens: int) -> None:

@@ -1,5 +1,6 @@
 """What each row of a generation is held to: its parameters, its grammar and when it stops."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -74,7 +75,8 @@ def _configured_params(model: Any, max_new_tokens: int) -> SamplingParams:
     if (config := config_up_to(model, max(max_new_tokens, 1))) is None:
         return SamplingParams()
     try:
-        return SamplingParams.from_generation_config(config)
+        # The loop knows the row's EOS itself, and the config's may be outside the vocabulary.
+        return dataclasses.replace(SamplingParams.from_generation_config(config), stop_tokens=())
     except (TypeError, ValueError) as error:
         advice = "the model's generation_config cannot be followed, so pass params"
         raise type(error)(f"{advice}: {error}") from None

@@ -175,3 +175,10 @@ def test_a_stateful_model_gives_what_the_model_behind_it_gives():
 def test_bad_options(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(**{"prompts": "x", **arguments})
+
+
+def test_without_params_an_eos_outside_the_vocabulary_is_passed_over():
+    model = like("llama")
+    model.generation_config.eos_token_id = 50256  # GPT-2's default, in a model made from scratch.
+    greedy = generate(model, ATOMS, "x", GREEDY, max_new_tokens=3)
+    assert generate(model, ATOMS, "x", max_new_tokens=3) == greedy
