@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -136,7 +137,7 @@ def generate(
 
 
 def _lines_of(text: str) -> list[str]:
-    lines = [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
+    lines = [line for line in re.split("[\r\n]", text) if line.strip()]
     if not lines:
         raise ValueError("--lines found no prompt: every line is blank")
     return lines

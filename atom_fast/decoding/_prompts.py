@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Prompt(NamedTuple):
 
 
 def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Prompt]:
+    if not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a text, a chat or a list, not {type(prompts).__name__}")
     if isinstance(prompts, Mapping):
         encoded = list(map(Prompt, _unpadded(prompts)))
     else:
@@ -74,7 +76,8 @@ def _integers(row: Any) -> list[int]:
 def _unpadded(encoding: Mapping[str, Any]) -> list[list[int]]:
     """The rows of what a tokenizer returns, less what its mask hides."""
     if "input_ids" not in encoding:
-        raise TypeError("a mapping of prompts must hold input_ids, as a tokenizer returns it")
+        advice = ". A chat is a list of messages" * ("role" in encoding)
+        raise TypeError(f"a mapping of prompts must hold input_ids, as a tokenizer's does{advice}")
     for name in encoding.keys() - _NOTES - {"input_ids", "attention_mask"}:
         if not name.endswith("token_type_ids") or any(map(any, _table(encoding, name))):
             raise ValueError(f"prompts holds {name!r}, but only ids and their mask reach the model")

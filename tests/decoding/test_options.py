@@ -167,6 +167,8 @@ def test_a_stateful_model_gives_what_the_model_behind_it_gives():
         ({"logprobs": True}, "logprobs"),
         ({"logprobs": 1025}, "logprobs"),
         ({"max_new_tokens": [1, 2]}, "max_new_tokens"),
+        ({"prompts": None}, "prompts must be"),
+        ({"prompts": {"role": "user", "content": "x"}}, "A chat is a list"),
         ({"stop": ""}, "stop"),
         ({"strict": "no"}, "strict"),
         ({"prompts": [{"role": "user", "content": "x"}]}, "no chat template"),

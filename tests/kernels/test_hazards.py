@@ -29,7 +29,7 @@ def busy_batch():
         Params(seed=1, top_k=50, top_p=0.8, **edits),
         Params(seed=2, top_k=1500, top_p=0.1, temperature=50),
         Params(seed=3, top_k=20, top_p=0.6, mask_ranges=[(200, SIZE - 1)]),
-        Params(forced={0: 7}, top_p=0.1, temperature=2, dialect="llama.cpp"),
+        Params(seed=4, forced={0: 7}, top_p=0.1, temperature=2, dialect="llama.cpp"),
         Params(mask_ranges=[(0, SIZE - 1)]),
     ]
     logits, slots = torch.from_numpy(VARIED).expand(7, -1), torch.tensor([2, -1, 0, 4, 1, -1, 3])
