@@ -2,7 +2,7 @@
 
 `scale` is log2(e) / temperature. Against a best logit b, a token's power is u = (logit - b) * scale
 and its weight is 2^u. `weigh` leaves each tile's b, its mass m = sum of 2^u, and its moment
-s = sum of u * 2^u. With B the largest b of a row, and d = (b - B) * scale, `describe` then finds
+s = sum of u * 2^u. With B the largest b of a row, and d = (b - B) * scale, `conclude` then finds
 
     total    = sum of m * 2^d
     mean gap = ln 2 * (sum of (s + m * d) * 2^d) / total
@@ -42,7 +42,7 @@ _LEAST_POWER = tl.constexpr(-256.0)
 
 class Variant(NamedTuple):
     weigh: Kernel
-    describe: Kernel
+    conclude: Kernel
     differentiate: Kernel
 
 
@@ -64,7 +64,7 @@ def write_logprobs(logits: torch.Tensor, scale: float, *by_row: torch.Tensor) ->
     shared = (*pointers, logits.stride(-1), tiles, scale)
     with stream_of(logits.device) as stream:
         kernels.weigh.launch(rows * tiles, stream, *shared, vocab_size)
-        kernels.describe.launch(rows, stream, *shared, *map(address, outputs))
+        kernels.conclude.launch(rows, stream, *shared, *map(address, outputs))
 
 
 def write_gradient(
@@ -92,7 +92,7 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
     arguments |= {"gradient": arguments["logits"], "scale": Argument("fp32")}
     return Variant(
         Kernel(weigh, arguments, constants, warps=4),
-        Kernel(describe, arguments, constants, warps=1),
+        Kernel(conclude, arguments, constants, warps=1),
         Kernel(differentiate, arguments, constants, warps=8),
     )
 
@@ -132,7 +132,7 @@ def weigh(
 
 
 @triton.jit
-def describe(
+def conclude(
     logits: tl.tensor,
     offsets: tl.tensor,
     targets: tl.tensor,

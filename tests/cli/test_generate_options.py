@@ -65,7 +65,7 @@ def test_lines_completions_and_batches(chat):
     texts, sizes = ["The ferry is late", "Été"], []
     options = ["--lines", "--completions", 2, "--batch-size", 2, "--seed", 1, *["--chat"] * chat]
     with tiny()[0].lm_head.register_forward_hook(lambda _, __, out: sizes.append(len(out))):
-        found = records(run("-", *options, input="\ufeffThe ferry is late\r\n \r\nÉté\r\n"))
+        found = records(run("-", *options, input="\ufeffThe ferry is late\r \r\nÉté\n"))
     assert max(sizes) == 2
     assert [(x["prompt"], x["index"]) for x in found] == [(x, i) for x in texts for i in (0, 1)]
     prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
