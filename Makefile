@@ -102,7 +102,7 @@ sanitize: build $(CHECKS:%=build/sanitize/%)
 	rm -rf build/sanitize/tree
 	CPPFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BIN)/python setup.py --quiet \
 		build --build-lib build/sanitize/tree --build-temp build/sanitize/objects
-	cp -r docs examples tests pyproject.toml build/sanitize/tree
+	cp -r benchmarks docs examples tests pyproject.toml build/sanitize/tree
 	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -n 2 --capture=sys -k 'not triton' tests/test_examples.py \

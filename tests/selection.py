@@ -14,6 +14,7 @@ NOT_IN_QUICK = (
     "tests/cli/test_check.py",
     "tests/cli/test_demo.py",
     "tests/cli/test_generate.py",
+    "tests/cli/test_generate_options.py",
     "tests/cli/test_output.py",
     "tests/cli/test_score.py",
     "tests/corpus/test_dask.py",
