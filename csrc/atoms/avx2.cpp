@@ -6,5 +6,5 @@ ATOM_FAST_BEGIN_AVX2
 namespace atom_fast::atoms::avx2 {
 #include "atoms/kernels.inl"
 }
-ATOM_FAST_END_AVX2
+ATOM_FAST_END_TARGET
 #endif

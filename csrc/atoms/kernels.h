@@ -35,7 +35,7 @@ extern const Kernels kKernels;
 
 inline const Kernels& kernels() {
 #ifdef ATOM_FAST_X86
-  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
+  if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::kKernels;
 #endif
   return baseline::kKernels;
 }

@@ -6,5 +6,5 @@ ATOM_FAST_BEGIN_AVX2
 namespace atom_fast::nats::avx2 {
 #include "nats/kernels.inl"
 }
-ATOM_FAST_END_AVX2
+ATOM_FAST_END_TARGET
 #endif

@@ -6,5 +6,5 @@ ATOM_FAST_BEGIN_AVX2
 namespace atom_fast::sampling::avx2 {
 #include "sampling/kernels.inl"
 }
-ATOM_FAST_END_AVX2
+ATOM_FAST_END_TARGET
 #endif

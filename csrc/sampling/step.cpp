@@ -22,14 +22,14 @@ constexpr std::size_t kWorkWorthAThread = 1 << 20;
 
 Kernel* active_kernel() {
 #ifdef ATOM_FAST_X86
-  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::sample_row;
+  if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::sample_row;
 #endif
   return baseline::sample_row;
 }
 
 ReportKernel* active_report_kernel() {
 #ifdef ATOM_FAST_X86
-  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::report_row;
+  if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::report_row;
 #endif
   return baseline::report_row;
 }

@@ -35,7 +35,46 @@ inline Floats choose(Ints condition, Floats yes, Floats no) {
 //   where_bits(bits, first, yes, no)    yes in lane i if bit first + i is set
 //   load_float16(p), load_bfloat16(p)
 //   fold_each(vectors, join)            lane i is vectors[i] folded in halves
-#if ATOM_FAST_VECTOR_BYTES == 32
+#if ATOM_FAST_VECTOR_BYTES == 64
+
+constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+inline unsigned lane_bits(Ints condition) { return _mm512_movepi32_mask(__m512i(condition)); }
+inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+inline Ints either_nan(Floats a, Floats b) {
+  return Ints(_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q)));
+}
+
+inline Floats where_bits(std::uint32_t bits, int first, Floats yes, Floats no) {
+  return _mm512_mask_blend_ps(bits >> first, no, yes);
+}
+
+inline Floats load_float16(const char* from) { return _mm512_cvtph_ps(load_lanes<__m256i>(from)); }
+
+inline Floats load_bfloat16(const char* from) {
+  return Floats(Uints(_mm512_cvtepu16_epi32(load_lanes<__m256i>(from))) << 16);
+}
+
+template <typename Join>
+inline Floats fold_each(const Floats* vectors, Join join) {
+  Floats eights[8], fours[4], twos[2];
+  for (int i = 0; i < 8; ++i) {
+    const Floats a = vectors[i / 2 + i % 2 * 8], b = vectors[i / 2 + i % 2 * 8 + 4];
+    eights[i] = join(_mm512_shuffle_f32x4(a, b, 0x44), _mm512_shuffle_f32x4(a, b, 0xEE));
+  }
+  for (int i = 0; i < 4; ++i) {
+    const Floats a = eights[2 * i], b = eights[2 * i + 1];
+    fours[i] = join(_mm512_shuffle_f32x4(a, b, 0x88), _mm512_shuffle_f32x4(a, b, 0xDD));
+  }
+  for (int i = 0; i < 2; ++i) {
+    const Floats a = fours[2 * i], b = fours[2 * i + 1];
+    twos[i] = join(_mm512_shuffle_ps(a, b, 0x44), _mm512_shuffle_ps(a, b, 0xEE));
+  }
+  return join(_mm512_shuffle_ps(twos[0], twos[1], 0x88), _mm512_shuffle_ps(twos[0], twos[1], 0xDD));
+}
+
+#elif ATOM_FAST_VECTOR_BYTES == 32
 
 constexpr Ints kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7};
 

@@ -18,7 +18,19 @@ bool has_avx2() {
   const bool lzcnt = __get_cpuid(0x80000001, &eax, &ebx, &ecx, &edx) && (ecx & bit_LZCNT);
   __builtin_cpu_init();
   return f16c && lzcnt && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&
-         __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt");
+         __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("popcnt") &&
+         __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+bool has_avx512() {
+#ifdef ATOM_FAST_X86
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") &&
+         __builtin_cpu_supports("avx512vbmi2");
 #else
   return false;
 #endif
@@ -31,6 +43,7 @@ std::atomic<Isa> chosen{available_isas().back()};
 Isa active_isa() { return chosen.load(std::memory_order_relaxed); }
 
 std::string isa_name(Isa isa) {
+  if (isa == Isa::kAvx512) return "avx512";
   if (isa == Isa::kAvx2) return "avx2";
 #ifdef ATOM_FAST_X86
   return "sse2";
@@ -40,6 +53,7 @@ std::string isa_name(Isa isa) {
 }
 
 std::vector<Isa> available_isas() {
+  if (has_avx512()) return {Isa::kBaseline, Isa::kAvx2, Isa::kAvx512};
   if (has_avx2()) return {Isa::kBaseline, Isa::kAvx2};
   return {Isa::kBaseline};
 }
