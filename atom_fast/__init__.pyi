@@ -26,6 +26,7 @@ from .grammar import Matcher as Matcher
 from .grammar import Vocabulary as Vocabulary
 from .interventions import Intervention as Intervention
 from .sampling import Draws as Draws
+from .sampling import OutputHead as OutputHead
 from .sampling import Sampler as Sampler
 from .sampling import SamplingError as SamplingError
 from .sampling import SamplingParams as SamplingParams
