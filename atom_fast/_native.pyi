@@ -207,3 +207,38 @@ class GrammarWalk:
     def forced_bytes(self, most: int, /) -> bytes: ...
     def next_token_forms(self) -> list[tuple[int, bool]]: ...
     def cache_bytes(self) -> int: ...
+
+_Typed = tuple[Any, int]  # A matrix with contiguous rows, and the number of its type.
+_Head = tuple[_Typed, Any, float, float]  # The weight, bias, scale and soft cap.
+
+class HeadTable:
+    def __init__(
+        self,
+        weight: _Typed,
+        mean_row: list[float],
+        typical_state: list[float],
+        column_scales: list[float],
+        threads: int,
+        /,
+    ) -> None: ...
+    def matches(self, weight: _Typed, threads: int, /) -> bool: ...
+    def bounds(self, head: _Head, hidden: _Typed, out: Any, planes: int, /) -> bool: ...
+
+class Screened:
+    is_stale: bool
+    bounded: int
+    exact: int
+    cost: float
+
+def head_logits(head: _Head, hidden: _Typed, out: Any, threads: int, /) -> None: ...
+def screen_head(
+    tables: SamplerTables,
+    request: Any,
+    drafts: Any,
+    positions: int,
+    head: _Head,
+    table: HeadTable | None,
+    hidden: _Typed,
+    threads: int,
+    /,
+) -> Screened: ...

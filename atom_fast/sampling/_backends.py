@@ -56,6 +56,7 @@ class CpuBackend:
         self._state = state
         self._fill_token = fill_token
         self._bound = self._bind()
+        self.unscreened_calls = 0  # How many more are to go without an output head's table.
 
     def run(self, request: Request) -> bool:
         state = self._state
@@ -67,12 +68,12 @@ class CpuBackend:
         return tables.run(request, LOGIT_TYPES[request.logits.dtype], state.status, threads)
 
     def peek(self, request: Request, after: torch.Tensor) -> bool:
-        return self._tables().peek(request, *self._settings(request), after)
+        return self.tables().peek(request, *self._settings(request), after)
 
     def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
-        return self._tables().verify(request, *self._settings(request), drafts, counts)
+        return self.tables().verify(request, *self._settings(request), drafts, counts)
 
-    def _tables(self) -> _native.SamplerTables:
+    def tables(self) -> _native.SamplerTables:
         """`run` has this and `_settings` inline, where two calls would show."""
         history, entries, _ = self._bound
         if history is not self._state.history or entries is not self._state.entries:

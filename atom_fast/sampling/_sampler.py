@@ -52,6 +52,7 @@ from atom_fast.sampling._draws import (
     new_draws,
 )
 from atom_fast.sampling._errors import error_from_status
+from atom_fast.sampling._head import OutputHead
 from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._rows import (
     MAX_STREAM,
@@ -61,6 +62,7 @@ from atom_fast.sampling._rows import (
     resolve_seed,
     saved_state,
 )
+from atom_fast.sampling._screen import screened_logits
 from atom_fast.sampling._speculation import Verified, checked_after, checked_positions
 
 
@@ -240,6 +242,26 @@ class Sampler(PickledByName):
 
     _eager_step_with_logprobs = step_with_logprobs
     _untraced_step_with_logprobs = outside_graphs(step_with_logprobs)
+
+    @outside_graphs
+    def step_from_hidden(
+        self,
+        hidden: torch.Tensor,
+        head: OutputHead,
+        bitmask: torch.Tensor | None = None,
+        *,
+        slots: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Does what `step` does with `head.logits(hidden)`, and on a CPU computes few of them.
+
+        Args:
+            hidden: float32, float16 or bfloat16 `[n, width]`, the input of the model's head.
+            head: has `vocab_size` tokens.
+            bitmask: as for `step`, and so are `slots` and `out`.
+        """
+        logits = screened_logits(self, hidden, head, bitmask, slots)
+        return self._eager_step(logits, bitmask, slots=slots, out=out)
 
     def peek(
         self,

@@ -16,6 +16,9 @@
 #include "bindings/sampling.inl"
 #include "simd/isa.h"
 
+// It builds on the sampler's.
+#include "bindings/head.inl"
+
 namespace atom_fast::bindings {
 namespace {
 
@@ -39,6 +42,7 @@ PYBIND11_MODULE(_native, module) {
   bind_isa(module);
   for_histories::bind_histories(module);
   for_sampling::bind_sampling(module);
+  for_head::bind_head(module);
   for_nats::bind_nats(module);
   for_atoms::bind_atoms(module);
   for_grammar::bind_grammar(module);

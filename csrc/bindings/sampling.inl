@@ -69,6 +69,10 @@ Column column_of(py::handle tensor, const char* name) {
   return {memory_of(tensor, name), item(call(tensor, names().stride), 0)};
 }
 
+std::ptrdiff_t position_stride(py::handle request, PyObject* name) {
+  return item(call(owned(PyObject_GetAttr(request.ptr(), name)), names().stride), 1);
+}
+
 Drafts drafts_of(py::handle tensor, const char* name) {
   const std::size_t size = item(owned(PyObject_GetAttr(tensor.ptr(), names().shape)), 1);
   return {size ? memory_of(tensor, name) : nullptr, size};
@@ -136,21 +140,15 @@ class SamplerTables {
               py::handle drafts, py::handle counts) const {
     const Request request = request_from(given, logit_type, status, threads, 2);
     const Drafts tokens = drafts_of(drafts, "drafts");
-    const auto stride_of = [&](PyObject* name) {
-      return item(call(owned(PyObject_GetAttr(given.ptr(), name)), names().stride), 1);
-    };
-    const Positions positions{stride_of(names().logits),
-                              request.bitmask ? stride_of(names().bitmask) : 0};
+    const Positions positions{position_stride(given, names().logits),
+                              request.bitmask ? position_stride(given, names().bitmask) : 0};
     const Column counted = column_of(counts, "counts");
     std::optional<WithoutGil> released;
     if (is_long(request, tokens.size + 1)) released.emplace();
     return sampling::verify(tables_, request, tokens, positions, counted);
   }
 
- private:
-  bool is_long(const Request& request, std::size_t steps = 1) const {
-    return steps * request.rows >= 8 || steps * work_of(tables_, request) >= kWorkWorthTheGil;
-  }
+  const Tables& view() const { return tables_; }
 
   // `last` is the last dimension of the logits and the bitmask.
   Request request_from(py::handle given, int logit_type, py::handle status, std::size_t threads,
@@ -182,10 +180,15 @@ class SamplerTables {
     }
     request.record = field(names().record).ptr() == Py_True;
     request.type = simd::FloatType(logit_type);
-    request.status = static_cast<std::int32_t*>(address_of(status));
+    if (!status.is_none()) request.status = static_cast<std::int32_t*>(address_of(status));
     request.fill_token = fill_token_;
     request.threads = request.rows > 1 ? threads : 1;
     return request;
+  }
+
+ private:
+  bool is_long(const Request& request, std::size_t steps = 1) const {
+    return steps * request.rows >= 8 || steps * work_of(tables_, request) >= kWorkWorthTheGil;
   }
 
   py::tuple owners_;

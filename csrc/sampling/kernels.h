@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 
+#include "sampling/contenders.h"
 #include "sampling/logits.h"
 #include "sampling/penalties.h"
 #include "sampling/report.h"

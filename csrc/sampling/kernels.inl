@@ -74,6 +74,8 @@ Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace
   return Status::kOk;
 }
 
+#include "sampling/contenders.inl"
+
 void report_row(const RowView& row, const Logits& logits, std::int32_t token, Workspace& workspace,
                 Report& report) {
   unmask(row.vocab_size, workspace);

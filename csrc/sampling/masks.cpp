@@ -10,21 +10,6 @@ void ban(const RowView& row, std::int32_t token, Workspace& workspace) {
   if (row.has_token(token)) workspace.plain[token / kWord] &= ~(1u << token % kWord);
 }
 
-void mark_unmasked(const RowView& row, const Bitmask& bitmask, std::uint32_t* allowed) {
-  const std::size_t words = words_for(row.vocab_size);
-  const std::size_t given = bitmask ? std::min(bitmask->size, words) : words;
-  if (!bitmask) {
-    std::fill_n(allowed, words, ~0u);
-  } else if (given) {
-    std::memcpy(allowed, bitmask->items, given * sizeof *allowed);
-  }
-  std::fill(allowed + given, allowed + words, 0u);
-  if (row.header.has_permitted) {
-    for (std::size_t word = 0; word < given; ++word) allowed[word] &= row.permitted[word];
-  }
-  allowed[words - 1] &= ~0u >> (words * kWord - row.vocab_size);
-}
-
 // Bans whatever has followed the history's last n - 1 tokens before. The search is Knuth, Morris
 // and Pratt's, so a history that loops costs its length and not n times that.
 void ban_repeated_ngrams(const RowView& row, std::size_t n, Workspace& workspace) {
@@ -64,6 +49,21 @@ void ban_bad_words(const RowView& row, Workspace& workspace) {
 }
 
 }  // namespace
+
+void mark_unmasked(const RowView& row, const Bitmask& bitmask, std::uint32_t* allowed) {
+  const std::size_t words = words_for(row.vocab_size);
+  const std::size_t given = bitmask ? std::min(bitmask->size, words) : words;
+  if (!bitmask) {
+    std::fill_n(allowed, words, ~0u);
+  } else if (given) {
+    std::memcpy(allowed, bitmask->items, given * sizeof *allowed);
+  }
+  std::fill(allowed + given, allowed + words, 0u);
+  if (row.header.has_permitted) {
+    for (std::size_t word = 0; word < given; ++word) allowed[word] &= row.permitted[word];
+  }
+  allowed[words - 1] &= ~0u >> (words * kWord - row.vocab_size);
+}
 
 void mark_allowed(const RowView& row, const HistoryIndex* index, const Bitmask& bitmask,
                   Workspace& workspace) {

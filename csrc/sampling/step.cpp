@@ -59,20 +59,6 @@ Logits logits_of(const RowView& row, const Request& request, std::ptrdiff_t inde
                 request.token_stride, row.vocab_size, workspace);
 }
 
-std::int64_t slot_of(const Request& request, std::size_t index) {
-  std::int64_t slot = index;
-  if (request.slots) std::memcpy(&slot, static_cast<const char*>(request.slots) + 8 * index, 8);
-  return slot;
-}
-
-std::int64_t draft_of(Drafts drafts, std::size_t index, std::size_t place) {
-  std::int64_t token = -1;
-  if (place >= drafts.size) return token;
-  const std::size_t offset = 8 * (index * drafts.size + place);
-  std::memcpy(&token, static_cast<const char*>(drafts.tokens) + offset, 8);
-  return token;
-}
-
 std::optional<std::int32_t> forced_token(const RowView& row) {
   const auto before = [](const Entry& entry, std::int64_t step) { return entry.key < step; };
   const Entry* found =
@@ -98,14 +84,8 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
     }
     return Status::kOk;
   }
-  Bitmask bitmask;
-  if (request.bitmask_words >= 0) {
-    const auto* words = static_cast<const std::uint32_t*>(request.bitmask);
-    bitmask = {words ? words + index * request.bitmask_stride : words,
-               std::size_t(request.bitmask_words)};
-  }
   const IndexLease lease(row, workspace);
-  mark_allowed(row, lease.get(), bitmask, workspace);
+  mark_allowed(row, lease.get(), bitmask_of(request, index), workspace);
   mark_edited(row, lease.get(), workspace);
   return active_kernel()(row, logits_of(row, request, index, workspace), workspace, wanted);
 }
@@ -165,6 +145,36 @@ bool for_each_row(const Tables& tables, const Request& request, const ServeRow& 
 
 }  // namespace
 
+std::int64_t slot_of(const Request& request, std::size_t index) {
+  std::int64_t slot = index;
+  if (request.slots) std::memcpy(&slot, static_cast<const char*>(request.slots) + 8 * index, 8);
+  return slot;
+}
+
+std::int64_t draft_of(Drafts drafts, std::size_t index, std::size_t place) {
+  std::int64_t token = -1;
+  if (place >= drafts.size) return token;
+  const std::size_t offset = 8 * (index * drafts.size + place);
+  std::memcpy(&token, static_cast<const char*>(drafts.tokens) + offset, 8);
+  return token;
+}
+
+Bitmask bitmask_of(const Request& request, std::ptrdiff_t index, std::ptrdiff_t offset) {
+  if (request.bitmask_words < 0) return {};
+  const auto* words = static_cast<const std::uint32_t*>(request.bitmask);
+  if (words) words += index * request.bitmask_stride + offset;
+  return Run<std::uint32_t>{words, std::size_t(request.bitmask_words)};
+}
+
+Status look_ahead(const Tables& tables, std::size_t slot, RowView& row, std::int64_t token) {
+  if (is_full(tables, row)) return Status::kHistoryFull;
+  if (std::uint64_t(token) >= tables.vocab_size) return Status::kBadToken;
+  tables.history[slot * tables.history_columns + row.history.size] = token;
+  row.header.length = ++row.history.size;
+  row.header.step = std::uint64_t(row.header.step) + 1;
+  return Status::kOk;
+}
+
 bool run(const Tables& tables, const Request& request) {
   const bool reports = request.reports.logprobs;
   const auto put_token = [&](std::size_t index, std::int64_t token, float logprob) {
@@ -210,15 +220,13 @@ bool peek(const Tables& tables, const Request& request, Drafts after) {
   const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
     RowView row(tables, slot);
     const std::size_t length = row.history.size;
-    for (std::size_t place = 0;; ++place) {
-      if (is_full(tables, row)) return Status::kHistoryFull;
-      const std::int64_t token = draft_of(after, index, place);
-      if (token == -1) break;
-      if (std::uint64_t(token) >= tables.vocab_size) return Status::kBadToken;
-      tables.history[slot * tables.history_columns + row.history.size] = token;
-      row.header.length = ++row.history.size;
-      row.header.step = std::uint64_t(row.header.step) + 1;
+    std::int64_t draft;
+    for (std::size_t place = 0; (draft = draft_of(after, index, place)) != -1; ++place) {
+      if (const Status status = look_ahead(tables, slot, row, draft); status != Status::kOk) {
+        return status;
+      }
     }
+    if (is_full(tables, row)) return Status::kHistoryFull;
     std::int32_t token = 0;
     const Status status = draw(row, request, index, workspace, {&token, nullptr, nullptr, nullptr});
     if (tables.histories) tables.histories->cut(slot, length);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "sampling/masks.h"
 #include "sampling/report.h"
 #include "sampling/rows.h"
 #include "simd/float_types.h"
@@ -70,6 +71,13 @@ struct Positions {
 // Steps each row until a token is not its draft. A row's tokens are contiguous; `counts` is int64.
 bool verify(const Tables& tables, const Request& request, Drafts drafts, Positions positions,
             Column counts);
+
+std::int64_t slot_of(const Request& request, std::size_t index);
+std::int64_t draft_of(Drafts drafts, std::size_t index, std::size_t place);  // -1 past the end
+Bitmask bitmask_of(const Request& request, std::ptrdiff_t index, std::ptrdiff_t offset = 0);
+
+// Adds a token to the view and not to the row, as histories.h describes.
+Status look_ahead(const Tables& tables, std::size_t slot, RowView& row, std::int64_t token);
 
 // A rough cost of one step, in logits read: about ten to a nanosecond.
 std::size_t work_of(const Tables& tables, const Request& request);

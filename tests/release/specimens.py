@@ -189,6 +189,10 @@ SPECIMENS = {
         lambda: _sampler().verify(scrambled(4, 70).view(2, 2, 70), torch.tensor([[3], [-1]])),
         lambda verified: [each.tolist() for each in verified],
     ),
+    "OutputHead": (
+        lambda: atom_fast.OutputHead(scrambled(9, 20), scrambled(1, 9)[0], scale=0.5, softcap=30),
+        lambda head: head.logits(scrambled(2, 20, 1)).tolist(),
+    ),
     "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
         lambda: Vocabulary([b"a", b"b", b"cb", None, b"\xc3"], eos_ids=3),

@@ -1,0 +1,82 @@
+// The vector parts of the head. kernels.inl is their body.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+#include "head/head.h"
+#include "head/table.h"
+#include "simd/float_types.h"
+#include "simd/isa.h"
+#include "support/team.h"
+
+namespace atom_fast::head {
+
+struct Kernels {
+  void (*multiply)(const Head&, const std::vector<Query>&, Tokens);
+  // False if a token's row no longer opens as it did.
+  bool (*bound)(const Head&, const Table&, const std::vector<Probe>&, int planes, Tokens);
+  void (*fill)(const Matrix& weights, Table&, Tokens);
+  std::uint64_t (*checksum)(const char* bytes, std::size_t size);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+inline const Kernels& active_kernels() {
+#ifdef ATOM_FAST_X86
+  if (simd::active_isa() == simd::Isa::kAvx512) return avx512::kKernels;
+  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
+#endif
+  return baseline::kKernels;
+}
+
+// torch.set_flush_denormal reaches only the calling thread, and the bits must not depend on that.
+class KeepingSubnormals {
+ public:
+  KeepingSubnormals() : saved_(read()) { write(saved_ & ~kFlush); }
+  KeepingSubnormals(const KeepingSubnormals&) = delete;
+  ~KeepingSubnormals() { write(saved_); }
+
+ private:
+#ifdef ATOM_FAST_X86
+  static constexpr std::uint64_t kFlush = 0x8040;
+  static std::uint64_t read() { return _mm_getcsr(); }
+  static void write(std::uint64_t bits) { _mm_setcsr(bits); }
+#else
+  static constexpr std::uint64_t kFlush = 1 << 24;
+  static std::uint64_t read() {
+    std::uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void write(std::uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#endif
+
+  const std::uint64_t saved_;
+};
+
+// Calls work(part) on parts of the tokens: a few for each thread, of at least 64 KB of weights.
+template <typename Work>
+void for_parts(Tokens tokens, std::size_t width, std::size_t threads, const Work& work) {
+  const std::size_t share = std::min<std::size_t>(tokens.count / (2 * threads), 1024);
+  const std::size_t size = (std::max(share, (1 << 14) / width) + 16) / 16 * 16;
+  team_for((tokens.count + size - 1) / size, threads, [&](std::size_t part) {
+    const KeepingSubnormals guard;
+    const std::size_t skipped = part * size;
+    work(Tokens{tokens.listed, tokens.first + skipped, std::min(size, tokens.count - skipped)});
+  });
+}
+
+}  // namespace atom_fast::head
