@@ -27,6 +27,35 @@ inline Floats short_series(Floats rest) {
   return (high * square + middle) * square + (0.693146978f * rest + 1.0f);
 }
 
+#if ATOM_FAST_VECTOR_BYTES == 64
+
+// A vector holds an even term in its lower half, and the next term in its upper half.
+constexpr int kVectors = kTerms / 2;
+
+template <Type kType>
+inline void load_terms(const char* group, int, Floats (&terms)[kVectors]) {
+  for (int pair = 0; pair < kVectors; ++pair) {
+    const char* from = group + pair * kLanes * simd::size_of(kType);
+    if constexpr (kType == Type::kBfloat16) {
+      // Even logits make the even term, as in narrower vectors.
+      const Uints both = Uints(_mm512_broadcast_i32x8(load_lanes<__m256i>(from)));
+      terms[pair] = Floats((both << Uints((kLaneNumbers < 8) & 16)) & 0xFFFF0000);
+    } else {
+      terms[pair] = load_widened<kType>(from);
+    }
+  }
+}
+
+// The tree's last addition joins the even terms to the odd ones.
+inline void add_terms(Total& total, int, const Floats (&terms)[kVectors]) {
+  const Floats halves = fold_vectors<kVectors>(terms, Sum{});
+  total.add(_mm512_extractf32x8_ps(halves, 0) + _mm512_extractf32x8_ps(halves, 1));
+}
+
+#else
+
+constexpr int kVectors = kTerms;
+
 // The logits of a group that go to the running sums from `position` on.
 template <Type kType>
 inline void load_terms(const char* group, int position, Floats (&terms)[kTerms]) {
@@ -45,6 +74,12 @@ inline void load_terms(const char* group, int position, Floats (&terms)[kTerms])
   }
 }
 
+inline void add_terms(Total& total, int position, const Floats (&terms)[kVectors]) {
+  total.add(position, fold_vectors<kVectors>(terms, Sum{}));
+}
+
+#endif
+
 // NaN if any logit is.
 template <Type kType>
 float best_of(const char* block, int count) {
@@ -52,10 +87,11 @@ float best_of(const char* block, int count) {
   Ints nans = {};
   for (int first = 0; first < count; first += kGroup) {
     for (int position = 0; position < Total::kStride; position += kLanes) {
-      Floats terms[kTerms];
+      Floats terms[kVectors];
       load_terms<kType>(block + first * simd::size_of(kType), position, terms);
-      for (int term = 0; term < kTerms; term += 2) nans |= either_nan(terms[term], terms[term + 1]);
-      best = larger(fold_vectors<kTerms>(terms, Largest{}), best);
+      for (int term = 0; term < kVectors; term += 2)
+        nans |= either_nan(terms[term], terms[term + 1]);
+      best = larger(fold_vectors<kVectors>(terms, Largest{}), best);
     }
   }
   return lane_bits(nans) ? NAN : fold_lanes(best, Largest{});
@@ -77,20 +113,20 @@ void weigh(const char* block, int count, float scale, const char* upcoming, Mass
       __builtin_prefetch(upcoming + first * kBytes + line);
     }
     for (int position = 0; position < Total::kStride; position += kLanes) {
-      Floats terms[kTerms];
+      Floats terms[kVectors];
       load_terms<kType>(block + first * kBytes, position, terms);
       if constexpr (kScaled) {
-        Floats products[kTerms];
-        for (int term = 0; term < kTerms; ++term) {
+        Floats products[kVectors];
+        for (int term = 0; term < kVectors; ++term) {
           const Floats power = power_of(terms[term], best, scale);
           terms[term] = exp2_of_bounded<0, short_series>(power);
           products[term] = terms[term] * power;
         }
-        moment.add(position, fold_vectors<kTerms>(products, Sum{}));
+        add_terms(moment, position, products);
       } else {
         for (Floats& term : terms) term = exp2_lanes<0, short_series>((term - best) * kLog2E);
       }
-      total.add(position, fold_vectors<kTerms>(terms, Sum{}));
+      add_terms(total, position, terms);
     }
   }
   mass.total += total.value();

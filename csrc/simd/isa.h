@@ -12,7 +12,14 @@
 
 #if defined(__x86_64__)
 #define ATOM_FAST_X86 1
+// GCC 12 warns of the vectors that its own AVX-512 intrinsics leave undefined.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #define ATOM_FAST_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
 #define ATOM_FAST_BEGIN_TARGET(features) \
@@ -26,7 +33,7 @@
 // clang-format off: each list must stay one string literal.
 #define ATOM_FAST_BEGIN_AVX2 ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt")
 #define ATOM_FAST_BEGIN_AVX512 \
-  ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2")
+  ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2,avx512vpopcntdq")
 // clang-format on
 #elif defined(__aarch64__)
 #define ATOM_FAST_NEON 1

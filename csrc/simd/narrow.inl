@@ -13,7 +13,9 @@ inline void store_bfloat16(char* to, Floats lanes) {
 }
 
 inline void store_float16(char* to, Floats lanes) {
-#if ATOM_FAST_VECTOR_BYTES == 32
+#if ATOM_FAST_VECTOR_BYTES == 64
+  store_lanes(to, _mm512_cvtps_ph(lanes, _MM_FROUND_TO_NEAREST_INT));
+#elif ATOM_FAST_VECTOR_BYTES == 32
   store_lanes(to, _mm256_cvtps_ph(lanes, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(ATOM_FAST_X86)
   const Uints bits = Uints(lanes) & 0x7FFFFFFF;

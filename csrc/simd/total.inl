@@ -5,6 +5,10 @@ class Total {
  public:
   static constexpr int kStride = 8;
 
+#if ATOM_FAST_VECTOR_BYTES == 64
+  // Half a vector has a float for each sum.
+  void add(__m256 eight) { sums_[0] += _mm512_cvtps_pd(eight); }
+#else
   void add(int position, Floats lanes) {
     const Widened wide = __builtin_convertvector(lanes, Widened);
     Doubles halves[2];
@@ -12,6 +16,7 @@ class Total {
     sums_[position / kLanes * 2] += halves[0];
     sums_[position / kLanes * 2 + 1] += halves[1];
   }
+#endif
 
   double value() const {
     double sums[kStride];
