@@ -44,4 +44,9 @@ Kernel sample_row;
 ReportKernel report_row;
 }  // namespace avx2
 
+namespace avx512 {
+Kernel sample_row;
+ReportKernel report_row;
+}  // namespace avx512
+
 }  // namespace atom_fast::sampling

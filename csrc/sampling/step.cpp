@@ -22,6 +22,7 @@ constexpr std::size_t kWorkWorthAThread = 1 << 20;
 
 Kernel* active_kernel() {
 #ifdef ATOM_FAST_X86
+  if (simd::active_isa() >= simd::Isa::kAvx512) return avx512::sample_row;
   if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::sample_row;
 #endif
   return baseline::sample_row;
@@ -29,6 +30,7 @@ Kernel* active_kernel() {
 
 ReportKernel* active_report_kernel() {
 #ifdef ATOM_FAST_X86
+  if (simd::active_isa() >= simd::Isa::kAvx512) return avx512::report_row;
   if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::report_row;
 #endif
   return baseline::report_row;
