@@ -52,6 +52,15 @@ struct Block {
   [[gnu::noinline]] void classify(const std::uint8_t* from, std::size_t count) {
     bytes = from;
     size = count;
+#ifdef ATOM_FAST_WIDE_ATOMS
+    PairFinder pairs;
+    for (std::size_t at = 0; at < count; at += 64) {
+      __builtin_prefetch(from + at + 2048);
+      const WideClasses classes(load_word(from + at, count - at));
+      store(newline.bits + at / 8, classes.bits(WideClasses::kIsNewline));
+      store(reason.bits + at / 8, classes.bits(WideClasses::kIsBreak) | pairs.next(classes));
+    }
+#else
     Bytes signs_before{};
 #pragma GCC unroll 2
     for (std::size_t at = 0; at < count; at += kVectorBytes) {
@@ -63,13 +72,20 @@ struct Block {
       reason.set(at, lane_bits(breaks(vector) | pairs));
       signs_before = signs;
     }
+#endif
   }
 
   [[gnu::noinline]] void find_character_ends() {
     const std::uint8_t* from = bytes;
+#ifdef ATOM_FAST_WIDE_ATOMS
+    for (std::size_t at = 0, count = size; at < count; at += 64) {
+      store(complete.bits + at / 8, ~unfinished_bits(from + at, count - at));
+    }
+#else
     for (std::size_t at = 0, count = size; at < count; at += kVectorBytes) {
       complete.set(at, ~lane_bits(unfinished(from + at)));
     }
+#endif
   }
 
   // Judged from a sample. It only picks the quicker of two walks that give the same spans.

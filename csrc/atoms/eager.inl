@@ -9,6 +9,41 @@ struct EagerWord {
   std::uint64_t need_earlier_byte;
 };
 
+#ifdef ATOM_FAST_WIDE_ATOMS
+
+class EagerClassifier {
+ public:
+  // For the next `count` words. The first call's must start a span.
+  [[gnu::noinline]] void classify(const std::uint8_t* from, std::size_t count, EagerWord* words) {
+    PairFinder finder = finder_;
+    std::uint64_t breaks_before = breaks_;
+    const Boundary* label_of = kLabelOf[true].data();
+    for (std::size_t index = 0; index < count; ++index, from += 64) {
+      __builtin_prefetch(from + 2048);
+      const __m512i bytes = load<__m512i>(from);
+      const WideClasses classes(bytes);
+      const std::uint64_t pairs = finder.next(classes), marks = classes.bits(WideClasses::kIsBreak);
+      const std::uint64_t blanks = classes.bits(WideClasses::kIsBlank);
+      const std::uint64_t idle_blanks = blanks & (marks << 1 | breaks_before >> 63);
+      // Every candidate is ASCII.
+      store(words[index].labels,
+            _mm512_permutex2var_epi8(load<__m512i>(label_of), bytes, load<__m512i>(label_of + 64)));
+      words[index].labels[64] = kNoBoundary;
+      words[index].candidates = (marks ^ idle_blanks) | pairs;
+      words[index].need_earlier_byte = blanks | pairs;
+      breaks_before = marks;
+    }
+    finder_ = finder;
+    breaks_ = breaks_before;
+  }
+
+ private:
+  PairFinder finder_;
+  std::uint64_t breaks_ = 0;
+};
+
+#else
+
 class EagerClassifier {
  public:
   // For the next `count` words. The first call's must start a span.
@@ -41,6 +76,8 @@ class EagerClassifier {
  private:
   Bytes signs_{}, breaks_{};
 };
+
+#endif
 
 // Whether the word at `offset` is sure to end a span at each of its candidates, and at no byte
 // before the last of them. The pending span begins at `start`.

@@ -84,6 +84,10 @@ CountTables::CountTables() : share(), weight(), entropy_scale() {
     weight_step[n - 1] = weight[n] - weight[n - 1];
     entropy_scale[n] = kEntropyUnit / (8.0 * n);
   }
+  for (std::size_t count = 0; count < std::size(step_low); ++count) {
+    step_low[count] = weight_step[count] & ((1 << kLowBits) - 1);
+    step_high[count] = weight_step[count] >> kLowBits;
+  }
   for (int byte = 0; byte < 256; ++byte) over_255[byte] = static_cast<float>(byte / 255.0);
   for (int code = 0; code < 8; ++code) over_7[code] = static_cast<float>(code / 7.0);
   for (int level = 0; level < 4; ++level) over_3[level] = static_cast<float>(level / 3.0);

@@ -9,6 +9,10 @@ namespace atom_fast::atoms {
 
 constexpr std::size_t kFeatureDim = 320;
 
+// So many rows, 21 MB, would not stay in the cache. AVX-512 stores them past it, which saves
+// reading each line before it is written.
+constexpr std::size_t kFewestStreamedRows = 16384;
+
 enum FeatureColumn : std::size_t {
   kFirstNibbleColumns = 256,
   kLastNibbleColumns = 272,
@@ -101,6 +105,9 @@ struct CountTables {
   // exactly in a packet of one repeated byte.
   std::int64_t weight[kLongest + 1];
   std::int64_t weight_step[kLongest];  // weight[count + 1] - weight[count]
+  // The first weight_steps in two parts, for lanes of 32 bits.
+  static constexpr int kLowBits = 26;
+  std::uint32_t step_low[32], step_high[32];
   double entropy_scale[kLongest + 1];  // [n] is kEntropyUnit / (8 * n).
   float over_255[256], over_7[8], over_3[4];
 };

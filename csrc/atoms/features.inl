@@ -209,8 +209,9 @@ constexpr std::size_t kLookAhead = 4;
 // summed by nibble this many packets after they were written.
 constexpr std::size_t kLag = 2;
 
-void write_rows(const Settings& settings, const Packets& packets, const Phases& phases,
-                Memory& memory, float* rows, std::uint8_t* levels) {
+[[maybe_unused]] void write_rows(const Settings& settings, const Packets& packets,
+                                 const Phases& phases, Memory& memory, float* rows,
+                                 std::uint8_t* levels) {
   const std::uint8_t* text_end = packets.text.bytes + packets.text.size;
   const double max_span = static_cast<double>(settings.max_span);
   Context context = memory.context;

@@ -218,6 +218,34 @@ std::string difference(const std::vector<Packet>& actual, const std::vector<Pack
   return actual.size() == expected.size() ? "" : "the number of packets";
 }
 
+// Enough rows to be stored past the cache, on and off a cache-line boundary.
+bool many_rows_agree() {
+  std::mt19937_64 random(0);
+  const Bytes text = awkward_text(random, 30 * atoms::kFewestStreamedRows);
+  const atoms::Settings settings{36, 256, true};
+  std::vector<float> first;
+  for (simd::Isa isa : simd::available_isas()) {
+    simd::set_isa(simd::isa_name(isa));
+    atoms::Cuts cuts;
+    atoms::Cursor cursor;
+    atoms::segment(settings, {text.data(), text.size()}, true, cursor, cuts);
+    const std::size_t count = atoms::kFewestStreamedRows + 3, size = count * 320;
+    if (cuts.count < count) return false;
+    const atoms::Packets packets{
+        {text.data(), text.size()}, cuts.ends.data(), cuts.codes.data(), count, 0};
+    const atoms::Column<float> room(size + 1);
+    Bytes levels(count);
+    for (float* rows : {room.data(), room.data() + 1}) {
+      std::fill_n(rows, size, -1.0f);
+      atoms::Memory memory;
+      atoms::write_features(settings, packets, memory, rows, levels.data());
+      if (first.empty()) first.assign(rows, rows + size);
+      if (std::memcmp(rows, first.data(), size * sizeof(float))) return false;
+    }
+  }
+  return true;
+}
+
 using Ids = std::vector<atoms::Id>;
 
 Ids oracle_ids(const atoms::Settings& settings, const Bytes& text) {
@@ -322,6 +350,10 @@ int main(int argc, char** argv) {
   if (!points_agree<std::uint8_t>(0xE9, "é") || !points_agree<std::uint16_t>(0x6E21, "渡") ||
       !points_agree<std::uint32_t>(0x1F6A2, "🚢") || !points_agree<std::uint32_t>('a', "a")) {
     std::printf("ids: code points differ from their UTF-8\n");
+    return 1;
+  }
+  if (!many_rows_agree()) {
+    std::printf("atoms: a large matrix differs between instruction sets\n");
     return 1;
   }
   std::size_t checked = 0;
