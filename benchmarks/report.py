@@ -68,7 +68,7 @@ def all_tables(run: Run) -> list[str]:
     parts = [f"Measured on {run.hardware}, with {run.versions}."]
     for title, rows in tables_of(run).items():
         if title != SWEEP:
-            parts += [f"### {title}", markdown_table(rows)]
+            parts += [f"### {title}", f"On {run.hardware}:", markdown_table(rows)]
     return parts
 
 

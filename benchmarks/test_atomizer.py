@@ -1,5 +1,6 @@
 """The atomizer beside its reference, and beside the least work that gives as much output."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -105,11 +106,11 @@ def run_case(
 @pytest.mark.parametrize(
     "case",
     [
-        Case("english", at_most=8),
+        Case("english", at_most=2.5),
         Case("code"),
         Case("french"),
-        Case("russian", at_most=12),
-        Case("chinese", at_most=12),
+        Case("russian", at_most=5),
+        Case("chinese", at_most=5),
         *(Case(name, mode="eager", at_most=25) for name in texts.NAMES),
         Case("english", span=16),
         Case("english", span=16, mode="eager"),
@@ -121,10 +122,11 @@ def run_case(
     ids=str,
 )
 def test_segment(benchmark, case, role):
-    destination = memoryview(np.ones(case.size, np.uint8))
+    destination = np.ones(case.size, np.uint8)
+    address = destination.ctypes.data
 
     def copy(data):
-        destination[:] = data
+        ctypes.memmove(address, data, len(data))
 
     run_case(benchmark, "segment", case, role, lambda a, data: a.segment(data), copy, "memcpy")
 
@@ -133,7 +135,7 @@ def test_segment(benchmark, case, role):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("english", at_most=2.5),
+        Case("english", at_most=2),
         Case("code"),
         Case("french"),
         Case("russian", at_most=2.5),
@@ -148,11 +150,15 @@ def test_segment(benchmark, case, role):
 )
 def test_atomize_into_a_reused_matrix(benchmark, case, role):
     out = torch.zeros(case.rows(), 320)
+    address, size = out.data_ptr(), out.nbytes
+
+    def clear(_):
+        ctypes.memset(address, 0, size)
 
     def atomize(atomizer, data):
         return atomizer.atomize(data, out=out)
 
-    run_case(benchmark, "atomize(out=...)", case, role, atomize, lambda _: out.zero_(), "fill")
+    run_case(benchmark, "atomize(out=...)", case, role, atomize, clear, "memset")
 
 
 @each_role
@@ -183,7 +189,7 @@ def packet_cases(ratio: float) -> list[Case]:
     [
         pytest.param(table, work, case, id=f"{table}: {case}")
         for table, work, ratio in [
-            ("encode_bytes, features read", read_features, 3),
+            ("encode_bytes, features read", read_features, 2.5),
             ("encode_bytes, features unread", lambda a, data: a.encode_bytes(data), 0.6),
         ]
         for case in packet_cases(ratio)
