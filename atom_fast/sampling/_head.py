@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from atom_fast import _native
+from atom_fast._adapters import heads
 from atom_fast._base.arguments import integer, real
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
@@ -40,6 +41,13 @@ class OutputHead(PickledByName):
         softcap: float | None = None,
     ) -> None:
         self._start(weight, bias, scale, softcap, None)
+
+    @classmethod
+    def from_model(cls, model: Any) -> "OutputHead":
+        """A Hugging Face causal model's head. Raises `ValueError` if it cannot be reproduced."""
+        head = cls._calibrated(*heads.described(model))
+        heads.check_reproduces(model, head.logits)
+        return head
 
     @classmethod
     def _calibrated(
