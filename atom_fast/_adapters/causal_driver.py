@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atom_fast._adapters import models
+from atom_fast._adapters.heads import Headless
 
 
 def _caches() -> ModuleType:
@@ -16,14 +17,19 @@ def _caches() -> ModuleType:
 
 
 class CausalDriver:
-    def __init__(self, model: Any) -> None:
-        self.model, self.arguments = model, models.forward_arguments(model)
+    """With `headless`, its batches give the head's input wherever they would give logits."""
+
+    def __init__(self, model: Any, headless: Headless | None = None) -> None:
+        self.model = model if headless is None else headless.model
+        self.arguments, self._headless = models.forward_arguments(model), headless
         self.cache_name = next(
             (name for name in models.CACHE_NAMES if name in self.arguments), None
         )
         self.context = models.context_length(model)
         self.known_tokens: int | None = len(model.get_input_embeddings().weight)
         self.width: int | None = getattr(models.text_config(model), "vocab_size", None)
+        if headless is not None:
+            self.width = len(headless.layer.weight)
         generation = getattr(model, "generation_config", None)
         self.bos_id: int | None = getattr(generation, "bos_token_id", None)
         self.pads = models.mixes_rows(model) or models.ignores_left_padding(model)
@@ -54,6 +60,13 @@ class CausalDriver:
         if takes_back:
             self.check_can_take_back()
         return RowByRow(self) if models.mixes_rows(self.model) else CausalBatch(self, takes_back)
+
+    def run(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """The model's output, and its logits or hidden states."""
+        if self._headless is not None:
+            return self._headless(**inputs, return_dict=True)
+        output = self.model(**inputs, return_dict=True)
+        return output, output.logits
 
 
 class RowByRow:
@@ -224,9 +237,9 @@ class CausalBatch:
         if cache is not None and all(inputs.get(name) is None for name in models.CACHE_NAMES):
             self._cache = None  # In early releases, Phi-3 drops its cache but still slices the ids.
             return self._forward(count, use_cache)
-        output = self._model(**inputs, return_dict=True)
+        output, logits = driver.run(inputs)
         self._cache = output.get(driver.cache_name) if use_cache else None
         if self._cache is not None and self._cache is not cache:
             _caches().make_growing(self._cache)
-        logits: Tensor = output.logits[:, -count:]
+        logits = logits[:, -count:]
         return logits.float() if logits.dtype == torch.float64 else logits

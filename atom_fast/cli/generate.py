@@ -46,6 +46,12 @@ if TYPE_CHECKING:
     metavar="lookup|MODEL",
     help="Guess tokens ahead, from the text so far or with a smaller model of the same vocabulary.",
 )
+@click.option(
+    "--fuse-head",
+    is_flag=True,
+    help="Compute only the logits that can be drawn. On a CPU it speeds up greedy decoding, "
+    "--top-k, --min-p and tight grammars.",
+)
 @click.option("--jsonl", is_flag=True, help="Print one JSON object per completion, at the end.")
 @click.option(
     "--lines", is_flag=True, help="Each line of PROMPT is a prompt, unless blank. Implies --jsonl."
@@ -76,6 +82,7 @@ def generate(
     follows_config: bool,
     stop: tuple[str, ...],
     draft: str | None,
+    fuse_head: bool,
     jsonl: bool,
     lines: bool,
     completions: int,
@@ -128,6 +135,7 @@ def generate(
         "n": completions,
         "logprobs": logprobs,
         "batch_size": batch_size,
+        "fuse_head": fuse_head,
         "draft": draft if draft in (None, "lookup") else model_for_command(str(draft), device)[0],
     }
     if jsonl or lines or completions > 1 or logprobs is not None:

@@ -12,9 +12,11 @@ from atom_fast._adapters.models import evaluating
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._drawing import Drawing
+from atom_fast.decoding._fusion import fused
 from atom_fast.decoding._lookup import Lookup
 from atom_fast.decoding._odds import LONGEST_DRAFT, Guess, Kind, Odds, best_length
 from atom_fast.decoding._output import Output
+from atom_fast.sampling import OutputHead
 
 _HOPELESS = 0.05  # A draft ends where the chance of all its guesses falls below this.
 _MODEL = Kind("model", 0.3)
@@ -30,7 +32,9 @@ class Drafter(Protocol):
 NewDrafter = Callable[[list[Output], Drawing, torch.device], Drafter]
 
 
-def drafter_of(draft: Any, model: Any, driver: Driver, tokenizer: Any) -> NewDrafter | None:
+def drafter_of(
+    draft: Any, model: Any, driver: Driver, tokenizer: Any, *, fuse_head: bool
+) -> NewDrafter | None:
     """Checks `generate`'s argument."""
     if draft is None:
         return None
@@ -49,7 +53,12 @@ def drafter_of(draft: Any, model: Any, driver: Driver, tokenizer: Any) -> NewDra
         sizes = f"it has {small.width:,} tokens, and the model has {driver.width:,}"
         raise ValueError(f"the draft model must have the model's vocabulary, but {sizes}")
     cost = _weights(draft) / _weights(model)
-    return lambda rows, drawing, device: _ModelDrafter(drawing, device, draft, small, cost)
+    head = None
+    if fuse_head and small.width == driver.width and draft.device == model.device:
+        with contextlib.suppress(ValueError):  # Its own head gives drafts that are just as good.
+            if (both := fused(draft)).driver.width == driver.width:
+                small, head = both
+    return lambda rows, drawing, device: _ModelDrafter(drawing, device, draft, small, head, cost)
 
 
 def _weights(model: Any) -> int:
@@ -109,10 +118,16 @@ class _ModelDrafter:
     """While the small model does not pay, it is tried on one token at growing intervals."""
 
     def __init__(
-        self, drawing: Drawing, device: torch.device, model: Any, driver: Driver, cost: float
+        self,
+        drawing: Drawing,
+        device: torch.device,
+        model: Any,
+        driver: Driver,
+        head: OutputHead | None,
+        cost: float,
     ) -> None:
         self._drawing, self._device = drawing, device
-        self._model, self._driver, self._cost = model, driver, cost
+        self._model, self._driver, self._head, self._cost = model, driver, head, cost
         self._batch: Batch | None = None
         self._read: dict[Output, list[int]] = {}  # For each row in the batch, the ids it has read.
         self._records: dict[Output, _Record] = {}
@@ -148,7 +163,7 @@ class _ModelDrafter:
             drafts = [record.tokens for record in records]
             with evaluating(self._model):
                 logits = self._logits_after(rows, drafts)
-            tokens = self._drawing.peek(logits, rows, drafts)
+            tokens = self._drawing.peek(logits, self._head, rows, drafts)
             for row, record, length, token in zip(rows, records, lengths, tokens, strict=True):
                 if len(record.guesses) == turn < length and _may_follow(row, record.tokens, token):
                     record.guesses.append(Guess(token, _MODEL))
@@ -156,7 +171,7 @@ class _ModelDrafter:
                 return
 
     def _logits_after(self, rows: list[Output], drafts: list[list[int]]) -> torch.Tensor:
-        """Brings the small model to the end of each row's draft: `[rows, vocabulary]`."""
+        """Brings the small model to the end of each row's draft: `[rows, the driver's output]`."""
         wanted = [row.ids + draft for row, draft in zip(rows, drafts, strict=True)]
         if self._batch is None:
             self._batch = self._driver.new_batch(takes_back=True)

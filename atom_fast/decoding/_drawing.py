@@ -10,7 +10,7 @@ import torch
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._output import Drawn, Output
-from atom_fast.sampling import Sampler, SamplingError, SamplingParams
+from atom_fast.sampling import OutputHead, Sampler, SamplingError, SamplingParams, screened_logits
 
 _GREEDY = SamplingParams(temperature=0, seed=0)
 
@@ -30,16 +30,17 @@ class Outcome(NamedTuple):
 
 
 class Drawing:
-    """`params` are the rows' own, with their seeds. `logits` is the first `[rows, vocabulary]`."""
+    """`params` are the rows' own, with their seeds. `width` is that of the logits."""
 
     def __init__(
         self,
         rows: Sequence[Output],
         params: Sequence[SamplingParams],
         settings: Settings,
-        logits: torch.Tensor,
+        width: int,
+        device: torch.device,
     ) -> None:
-        self.width, self._device, self._settings = logits.shape[1], logits.device, settings
+        self.width, self._device, self._settings = width, device, settings
         self._slots = {row: slot for slot, row in enumerate(rows)}
         given = [self._with_stops(*each) for each in zip(rows, params, strict=True)]
         # Strict costs nothing here, as every token is read back anyway.
@@ -50,18 +51,28 @@ class Drawing:
                 self._sampler.reset(slot, history=history, stream=row.stream)
 
     def draw(
-        self, logits: torch.Tensor, rows: list[Output], drafts: list[list[int]]
+        self,
+        logits: torch.Tensor,
+        head: OutputHead | None,
+        rows: list[Output],
+        drafts: list[list[int]],
     ) -> list[Outcome]:
-        """From `[rows, longest draft + 1, vocabulary]`: each row's tokens up to its first miss."""
+        """From `[rows, longest draft + 1, vocabulary]`: each row's tokens up to its first miss.
+
+        With a `head`, hidden states are given in place of the logits.
+        """
         masks, drafts, broken = self._masks(rows, drafts, logits.shape[1])
         for row, error in broken.items():
             row.error = error
         on_device = None if masks is None else masks.to(self._device)
         slots, causes = self._slots_of(rows, broken), {}
+        padded = self._padded(drafts, logits.shape[1] - 1)
+        if head is not None and self._settings.top is None:
+            logits = screened_logits(self._sampler, logits, head, on_device, slots, padded)
+        elif head is not None:  # A log-probability depends on every logit.
+            logits = head.logits(logits.flatten(0, 1)).unflatten(0, logits.shape[:2])
         try:
-            tokens, counts = self._sampler.verify(
-                logits, self._padded(drafts, logits.shape[1] - 1), on_device, slots=slots
-            )
+            tokens, counts = self._sampler.verify(logits, padded, on_device, slots=slots)
         except SamplingError as error:
             if error.verified is None:
                 raise
@@ -76,15 +87,27 @@ class Drawing:
             outcomes.append(Outcome(drawn, failure))
         return outcomes
 
-    def peek(self, logits: torch.Tensor, rows: list[Output], drafts: list[list[int]]) -> list[int]:
-        """What these `[rows, any width]` logits would give after the drafts, or else -1."""
-        spare = self.width - logits.shape[1]  # Models of one family may pad their heads unequally.
-        logits = torch.nn.functional.pad(logits.to(self._device), (0, spare), value=-math.inf)
+    def peek(
+        self,
+        logits: torch.Tensor,
+        head: OutputHead | None,
+        rows: list[Output],
+        drafts: list[list[int]],
+    ) -> list[int]:
+        """What these `[rows, any width]` logits would give after the drafts, or else -1.
+
+        With a `head`, which has the model's width and device, hidden states are given instead.
+        """
         longest = max(map(len, drafts))
         masks, drafts, broken = self._masks(rows, drafts, longest + 1)
         if masks is not None:
             masks = masks[range(len(rows)), list(map(len, drafts))].to(self._device)
         after, slots = self._padded(drafts, longest), self._slots_of(rows, broken)
+        if head is None:
+            spare = self.width - logits.shape[1]  # Models of one family may pad heads unequally.
+            logits = torch.nn.functional.pad(logits.to(self._device), (0, spare), value=-math.inf)
+        else:
+            logits = screened_logits(self._sampler, logits, head, masks, slots, after)
         try:
             tokens = self._sampler.peek(logits, masks, after=after, slots=slots).tolist()
         except SamplingError:

@@ -12,6 +12,7 @@ from atom_fast._contract.request import MAX_TOP
 from atom_fast.decoding import _rows
 from atom_fast.decoding._drafts import drafter_of
 from atom_fast.decoding._drawing import Settings
+from atom_fast.decoding._fusion import fused
 from atom_fast.decoding._loop import FinalParams, Loop, in_batches
 from atom_fast.decoding._output import Completion, Delta, Output
 from atom_fast.decoding._prompts import Prompt, Prompts, encode_prompts
@@ -40,6 +41,7 @@ def generate(
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
+    fuse_head: bool = False,
 ) -> list[Completion]:
     """Continues each prompt.
 
@@ -61,6 +63,8 @@ def generate(
         strict: if False, a row that cannot go on ends with "error", and nothing is raised.
         draft: "lookup", or a smaller model with the same vocabulary. It saves forward passes, and
             leaves the tokens as they are.
+        fuse_head: samples from the hidden states through `OutputHead.from_model(model)`, which on
+            a CPU reads less than the model's own head. It is built once for a model.
 
     Raises:
         SamplingError, GrammarError: a row could not go on. The others finish first, and the
@@ -91,6 +95,7 @@ def generate_stream(
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
+    fuse_head: bool = False,
 ) -> Iterator[Delta]:
     """As `generate`, a token at a time. While it waits, the model is as the caller left it."""
     return new_loop(**locals()).run()
@@ -128,6 +133,7 @@ def new_loop(
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
+    fuse_head: bool = False,
     ends: set[int] | None = None,
 ) -> Loop:
     """`generate`'s arguments. `ends` takes the place of the model's `generation_config`."""
@@ -137,8 +143,11 @@ def new_loop(
     strict, stop = optional_flag("strict", strict, True), checked_stops(stop)
     top = None if logprobs is None else integer("logprobs", logprobs, 0, MAX_TOP)
     size = None if batch_size is None else integer("batch_size", batch_size, 1)
-    driver = driver_of(model)
-    new_drafter = drafter_of(draft, model, driver, tokenizer)
+    fuse_head = optional_flag("fuse_head", fuse_head, False)
+    driver, head = driver_of(model), None
+    if fuse_head:
+        driver, head = fused(model)
+    new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
     encoded = encode_prompts(driver, tokenizer, prompts)
     n = integer("n", n, 1, max(MAX_COMPLETIONS // max(len(encoded), 1), 1))
     lengths = _rows.lengths_of_rows(max_new_tokens, len(encoded))
@@ -179,6 +188,7 @@ def new_loop(
         _final_params(listed[:1] if is_shared else listed, len(rows), count_prompt, intervention),
         Settings(count_prompt, widest, top, len(rows)),
         new_drafter,
+        head,
         strict=strict,
     )
     if intervention is not None:

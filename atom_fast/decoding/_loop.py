@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,7 @@ from atom_fast.decoding._drafts import NewDrafter
 from atom_fast.decoding._drawing import Drawing, Outcome, Settings
 from atom_fast.decoding._output import Completion, Delta, Output, joined_error
 from atom_fast.interventions import forbids_cache
-from atom_fast.sampling import SamplingParams
+from atom_fast.sampling import OutputHead, SamplingParams
 
 # From the logits' width to each row's parameters, with their seeds.
 FinalParams = Callable[[int], list[SamplingParams]]
@@ -28,6 +28,7 @@ class Loop:
     params: FinalParams
     settings: Settings
     new_drafter: NewDrafter | None = None
+    head: OutputHead | None = None  # With one, the driver gives hidden states in place of logits.
     edits: Callable[[], Any] = contextlib.nullcontext  # A context around each forward pass.
     strict: bool = True
     drafted: int = 0
@@ -46,13 +47,15 @@ class Loop:
     def _run_batch(self, rows: list[Output]) -> Iterator[Delta]:
         batch = self.driver.new_batch(takes_back=self.new_drafter is not None)
         logits, use_cache = self._forward(batch.start, [list(row.ids) for row in rows])
-        params = self.params(logits.shape[1])
-        drawing = Drawing(rows, [params[row.number] for row in rows], self.settings, logits)
+        width = logits.shape[1] if self.head is None else cast(int, self.driver.width)
+        params = self.params(width)
+        own_params = [params[row.number] for row in rows]
+        drawing = Drawing(rows, own_params, self.settings, width, logits.device)
         drafter = self.new_drafter and self.new_drafter(rows, drawing, logits.device)
         logits = logits[:, None]
         drafts: list[list[int]] = [[] for _ in rows]
         while True:
-            outcomes = drawing.draw(logits, rows, drafts)
+            outcomes = drawing.draw(logits, self.head, rows, drafts)
             for row, draft, outcome in zip(rows, drafts, outcomes, strict=True):
                 self.drafted += len(draft)
                 self.accepted += max(len(outcome.drawn) - 1, 0)

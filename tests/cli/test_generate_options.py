@@ -132,3 +132,10 @@ def test_the_generation_config_and_options_over_it(monkeypatch):
     config.stop_strings = hot.text[6:10]
     result = run("The ferry", "--generation-config", "--seed", 1, "--temperature", 1)
     assert (result.stdout, result.stderr) == (hot.text.partition(config.stop_strings)[0] + "\n", "")
+
+
+def test_fuse_head():
+    (whole,) = expected("The ferry", SamplingParams(top_k=5, seed=1))
+    assert run("The ferry", "--seed", 1, "--top-k", 5, "--fuse-head").stdout == whole.text + "\n"
+    with tiny()[0].lm_head.register_forward_hook(lambda *_: None):
+        assert "GPT2LMHeadModel cannot be fused" in the_one_line(run("x", "--fuse-head"))
