@@ -95,7 +95,7 @@ def _path_to_head(model: Any) -> list[str]:
     layer = getattr(model, "get_output_embeddings", lambda: None)()
     for name, module in model.named_modules():
         if module is layer and name:
-            return name.split(".")
+            return str(name).split(".")
     raise refusal(model, "get_output_embeddings() gives none of its layers")
 
 

@@ -70,7 +70,7 @@ class Drawing:
         if head is not None and self._settings.top is None:
             logits = screened_logits(self._sampler, logits, head, on_device, slots, padded)
         elif head is not None:  # A log-probability depends on every logit.
-            logits = head.logits(logits.flatten(0, 1)).unflatten(0, logits.shape[:2])
+            logits = head.logits(logits.flatten(0, 1)).reshape(*logits.shape[:2], self.width)
         try:
             tokens, counts = self._sampler.verify(logits, padded, on_device, slots=slots)
         except SamplingError as error:
