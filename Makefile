@@ -112,13 +112,16 @@ sanitize: build $(CHECKS:%=build/sanitize/%)
 neon-check: $(CHECKS:%=build/neon/%)
 	for check in $^; do $(ARM_RUN) $$check || exit; done
 
+CHECK_SOURCES = tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp
+build/%/check_head: CHECK_SOURCES += csrc/sampling/*.cpp -ldl
+
 build/sanitize/check_%: $(NATIVE)
 	mkdir -p $(@D)
-	$(CXX) $(CHECK_FLAGS) $(SANITIZERS) -g tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp -o $@
+	$(CXX) $(CHECK_FLAGS) $(SANITIZERS) -g $(CHECK_SOURCES) -o $@
 
 build/neon/check_%: $(NATIVE)
 	mkdir -p $(@D)
-	$(ARM_CXX) $(CHECK_FLAGS) -static tests/native/check_$*.cpp csrc/$*/*.cpp csrc/simd/*.cpp -o $@
+	$(ARM_CXX) $(CHECK_FLAGS) -static $(CHECK_SOURCES) -o $@
 
 # Needs no GPU.
 kernel-counts: build
