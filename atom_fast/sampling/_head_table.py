@@ -8,6 +8,7 @@ from atom_fast import _native
 from atom_fast._base.tensors import LOGIT_TYPES
 
 Typed = tuple[torch.Tensor, int]
+_Row = list[float]
 
 _SAMPLED_ROWS = 512
 _WIDEST_SCALE = 2.0**10  # of a column, against the median one
@@ -46,7 +47,7 @@ class HeadTable:
             self.current()
 
 
-def _centring(weight: torch.Tensor, states: torch.Tensor | None) -> list[list[float]]:
+def _centring(weight: torch.Tensor, states: torch.Tensor | None) -> tuple[_Row, _Row, _Row]:
     """The mean row, the typical state and the column scales. Any finite ones give valid bounds."""
     rows = _finite(weight[:: -(-len(weight) // _SAMPLED_ROWS)])
     typical, scales = np.zeros(rows.shape[1]), 1 / _spreads(rows)
@@ -54,7 +55,7 @@ def _centring(weight: torch.Tensor, states: torch.Tensor | None) -> list[list[fl
         seen = _finite(states)
         # Both sides are rounded to bytes, so they share a column's spread evenly.
         typical, scales = np.median(seen, axis=0), np.sqrt(scales * _spreads(seen))
-    return [rows.mean(axis=0).tolist(), typical.tolist(), scales.tolist()]
+    return rows.mean(axis=0).tolist(), typical.tolist(), scales.tolist()
 
 
 def _finite(matrix: torch.Tensor) -> NDArray[np.float64]:

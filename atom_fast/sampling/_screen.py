@@ -1,27 +1,36 @@
 """Logits that are exact wherever a sampler's next draw can depend on them."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
 from atom_fast import _native
+from atom_fast._contract.request import Backend, Request
 from atom_fast.sampling._arguments import refuse_rows
 from atom_fast.sampling._backends import CpuBackend
 from atom_fast.sampling._head import OutputHead
 from atom_fast.sampling._head_table import typed
+from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._speculation import checked_after, checked_positions
-
-if TYPE_CHECKING:
-    from atom_fast.sampling._sampler import Sampler
 
 # After a call on which the table cost more than it saved, a sampler goes without it for so long
 # that the loss comes to this share of the time.
 _BEARABLE_LOSS = 0.04
 
 
+class _Sampler(Protocol):
+    _state: RowState
+    _backend: Backend
+    _device: torch.device
+
+    def _request(
+        self, logits: torch.Tensor, bitmask: torch.Tensor | None, slots: torch.Tensor | None
+    ) -> tuple[int, Request]: ...
+
+
 def screened_logits(
-    sampler: "Sampler",
+    sampler: _Sampler,
     hidden: torch.Tensor,
     head: OutputHead,
     bitmask: torch.Tensor | None = None,
@@ -65,7 +74,7 @@ def screened_logits(
     return logits
 
 
-def _check_fit(sampler: "Sampler", logits: torch.Tensor, slots: torch.Tensor | None) -> None:
+def _check_fit(sampler: _Sampler, logits: torch.Tensor, slots: torch.Tensor | None) -> None:
     """In the caller's terms, where a step would speak of logits."""
     state, rows, tokens = sampler._state, len(logits), logits.shape[-1]
     if tokens != state.vocab_size:
