@@ -2,5 +2,11 @@ from ._atomizer import Atomizer as Atomizer
 from ._batch import AtomBatch as AtomBatch
 from ._batch import Spans as Spans
 from ._packet import AtomPacket as AtomPacket
+from ._stream import PacketStream as PacketStream
+from ._tokenizer import BOS as BOS
+from ._tokenizer import BOUNDARY_BASE as BOUNDARY_BASE
+from ._tokenizer import EOS as EOS
+from ._tokenizer import PAD as PAD
+from ._tokenizer import VOCAB_SIZE as VOCAB_SIZE
 from ._tokenizer import AtomFractusTokenizer as AtomFractusTokenizer
 from ._tokenizer import AtomTokenizer as AtomTokenizer
