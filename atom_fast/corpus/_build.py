@@ -12,10 +12,11 @@ from typing import Any
 
 from atom_fast._base.arguments import integer
 from atom_fast._base.printable import printable
+from atom_fast._base.sources import Paths, source_names
 from atom_fast._base.warnings import warn
 from atom_fast.corpus import _folder, _settings
 from atom_fast.corpus._arrow import import_pyarrow
-from atom_fast.corpus._inputs import Inputs, Paths, find_inputs, source_names
+from atom_fast.corpus._inputs import Inputs, find_inputs
 from atom_fast.corpus._manifest import BOUNDARY_LABELS, ID_STREAM, VERSION, Manifest, Shard
 from atom_fast.corpus._problems import CorpusError, Tally
 from atom_fast.corpus._read import ReadTask, divide
@@ -69,7 +70,7 @@ def build_corpus(
             raise CorpusError("give workers or a scheduler, not both: a cluster has its own")
     out = Path(out).expanduser().absolute()
     is_output = functools.partial(_folder.is_output, out)
-    find = functools.partial(find_inputs, source_names(sources), format, is_output)
+    find = functools.partial(find_inputs, source_names(sources, CorpusError), format, is_output)
     inputs = find()
     _stop_at_problem(inputs.tally, settings, CorpusError)
     job = _job(settings, inputs)
