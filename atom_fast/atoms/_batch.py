@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from atom_fast import _native
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.workers import SentAsCopy
-from atom_fast.atoms._packet import LABELS, AtomPacket
+from atom_fast.atoms._packet import LABELS, AtomPacket, from_dlpack
+
+_COLUMNS = ("starts", "ends", "boundaries", "levels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +42,41 @@ class AtomBatch(Spans):
     _text: bytes = field(repr=False)  # From the first packet's start on.
     _phase_period: float = field(repr=False)
 
+    def targets(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each packet's length, int64 [n], and its bytes, int64 [n, longest], on this device.
+
+        Rows are padded with -100, which `cross_entropy` ignores.
+        """
+        starts = np.ascontiguousarray(self._on_host("starts"), np.int64)
+        ends = np.ascontiguousarray(self._on_host("ends"), np.int64)
+        lengths, payloads = map(from_dlpack, _native.packet_targets(self._text, starts, ends))
+        if not len(starts):
+            payloads = payloads.view(0, 0)
+        if self.features.is_cpu:
+            return lengths, payloads
+        return lengths.to(self.features.device), payloads.to(self.features.device)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "AtomBatch":
+        """The same batch with its five tensors on `device`."""
+        device = torch.device(device)  # Tensor.to would take a dtype too.
+        host = {name: self._host_column(name) for name in _COLUMNS}
+        tensors: dict[str, Any] = {
+            name: tensor.to(device, non_blocking=non_blocking)
+            for name, tensor in {**host, "features": self.features}.items()
+        }
+        moved = replace(self, **tensors)
+        if device.type != "cpu":
+            # With these, indexing and `targets` never read from the device.
+            vars(moved).update({f"_host_{name}": column for name, column in host.items()})
+        return moved
+
+    def _host_column(self, name: str) -> torch.Tensor:
+        column: torch.Tensor = getattr(self, name)
+        return column if column.is_cpu else vars(self).get(f"_host_{name}", column).cpu()
+
+    def _on_host(self, name: str) -> NDArray[Any]:
+        return self._host_column(name).numpy()
+
     @overload
     def __getitem__(self, index: int) -> AtomPacket: ...
     @overload
@@ -55,8 +95,7 @@ class AtomBatch(Spans):
         return self._packets(range(len(self)))
 
     def _packets(self, rows: range | list[int]) -> Iterator[AtomPacket]:
-        columns = (self.starts, self.ends, self.boundaries, self.levels)
-        starts, ends, codes, levels = (column.numpy() for column in columns)
+        starts, ends, codes, levels = map(self._on_host, _COLUMNS)
         period = self._phase_period
         for row in rows:
             origin, start, end = starts.item(0), starts.item(row), ends.item(row)
