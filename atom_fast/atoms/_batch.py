@@ -7,7 +7,6 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from atom_fast import _native
@@ -47,8 +46,8 @@ class AtomBatch(Spans):
 
         Rows are padded with -100, which `cross_entropy` ignores.
         """
-        starts = np.ascontiguousarray(self._on_host("starts"), np.int64)
-        ends = np.ascontiguousarray(self._on_host("ends"), np.int64)
+        starts = np.ascontiguousarray(self._on_host("starts").numpy(), np.int64)
+        ends = np.ascontiguousarray(self._on_host("ends").numpy(), np.int64)
         lengths, payloads = map(from_dlpack, _native.packet_targets(self._text, starts, ends))
         if not len(starts):
             payloads = payloads.view(0, 0)
@@ -59,7 +58,7 @@ class AtomBatch(Spans):
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "AtomBatch":
         """The same batch with its five tensors on `device`."""
         device = torch.device(device)  # Tensor.to would take a dtype too.
-        host = {name: self._host_column(name) for name in _COLUMNS}
+        host = {name: self._on_host(name) for name in _COLUMNS}
         tensors: dict[str, Any] = {
             name: tensor.to(device, non_blocking=non_blocking)
             for name, tensor in {**host, "features": self.features}.items()
@@ -70,12 +69,9 @@ class AtomBatch(Spans):
             vars(moved).update({f"_host_{name}": column for name, column in host.items()})
         return moved
 
-    def _host_column(self, name: str) -> torch.Tensor:
+    def _on_host(self, name: str) -> torch.Tensor:
         column: torch.Tensor = getattr(self, name)
         return column if column.is_cpu else vars(self).get(f"_host_{name}", column).cpu()
-
-    def _on_host(self, name: str) -> NDArray[Any]:
-        return self._host_column(name).numpy()
 
     @overload
     def __getitem__(self, index: int) -> AtomPacket: ...
@@ -95,7 +91,7 @@ class AtomBatch(Spans):
         return self._packets(range(len(self)))
 
     def _packets(self, rows: range | list[int]) -> Iterator[AtomPacket]:
-        starts, ends, codes, levels = map(self._on_host, _COLUMNS)
+        starts, ends, codes, levels = (self._on_host(name).numpy() for name in _COLUMNS)
         period = self._phase_period
         for row in rows:
             origin, start, end = starts.item(0), starts.item(row), ends.item(row)
