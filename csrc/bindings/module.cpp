@@ -9,6 +9,7 @@
 #include "bindings/atoms_features.inl"
 #include "bindings/atoms_ids.inl"
 #include "bindings/atoms_packets.inl"
+#include "bindings/atoms_queue.inl"
 #include "bindings/grammar.inl"
 #include "bindings/histories.inl"
 #include "bindings/nats.inl"
@@ -45,6 +46,7 @@ PYBIND11_MODULE(_native, module) {
   for_head::bind_head(module);
   for_nats::bind_nats(module);
   for_atoms::bind_atoms(module);
+  for_atoms::bind_atom_queue(module);
   for_grammar::bind_grammar(module);
   for_phrases::bind_phrases(module);
 }
