@@ -51,6 +51,40 @@ class SamplerTables:
         /,
     ) -> bool: ...
 
+class PacketDrawer:
+    def __init__(
+        self,
+        length_header: NDArray[np.int64],
+        byte_header: NDArray[np.int64],
+        longest: int,
+        biases: NDArray[np.float32],
+        moves: NDArray[np.uint8],
+        /,
+    ) -> None: ...
+    def draw_length(
+        self,
+        logits: Tensor,
+        logit_type: int,
+        seed: int,
+        step: int,
+        stream: int,
+        excluded: Sequence[int],
+        /,
+    ) -> int: ...
+    def draw_bytes(
+        self,
+        logits: Tensor,
+        logit_type: int,
+        seed: int,
+        step: int,
+        stream: int,
+        state: int,
+        length: int,
+        start: bytes,
+        excluded: bytes,
+        /,
+    ) -> bytes | tuple[int, int]: ...
+
 _T = TypeVar("_T")
 
 # A DLPack capsule.

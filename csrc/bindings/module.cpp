@@ -16,8 +16,9 @@
 #include "bindings/sampling.inl"
 #include "simd/isa.h"
 
-// It builds on the sampler's.
+// They build on the sampler's.
 #include "bindings/head.inl"
+#include "bindings/packets.inl"
 
 namespace atom_fast::bindings {
 namespace {
@@ -43,6 +44,7 @@ PYBIND11_MODULE(_native, module) {
   for_histories::bind_histories(module);
   for_sampling::bind_sampling(module);
   for_head::bind_head(module);
+  for_packets::bind_packets(module);
   for_nats::bind_nats(module);
   for_atoms::bind_atoms(module);
   for_grammar::bind_grammar(module);
