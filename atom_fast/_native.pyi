@@ -59,8 +59,13 @@ class PacketDrawer:
         longest: int,
         biases: NDArray[np.float32],
         moves: NDArray[np.uint8],
+        tensor_class: type[Tensor],
+        logit_types: dict[Any, int],
         /,
     ) -> None: ...
+    def draw(
+        self, length_logits: object, byte_logits: object, seed: int, step: int, state: int, /
+    ) -> bytes | None: ...
     def draw_length(
         self,
         logits: Tensor,

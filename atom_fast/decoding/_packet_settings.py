@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from atom_fast import _native
 from atom_fast._base.arguments import integer, non_negative, optional_flag
 from atom_fast._base.bitmask import unpack_bits
+from atom_fast._base.tensors import LOGIT_TYPES
 from atom_fast._contract.layout import pack
 from atom_fast._contract.params import DECLARATIONS, SamplingParams, checked_params, float32
 from atom_fast.decoding import _utf8
@@ -17,6 +20,7 @@ MAX_CYCLE = 256
 
 _FOR_BOTH = ("temperature", "top_k", "top_p", "min_p", "seed", "dialect")
 _FOR_BYTES = ("logit_bias", "mask_ranges", "allowed_tokens")
+_USED = _FOR_BOTH + _FOR_BYTES
 _PRINTABLE = [*b"\t\n\r", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF5)]
 
 
@@ -35,12 +39,12 @@ def checked_settings(
     refused = [
         name
         for name, declared in DECLARATIONS.items()
-        if name not in _FOR_BOTH + _FOR_BYTES and getattr(params, name) != declared.default
+        if name not in _USED and getattr(params, name) != declared.default
     ]
     if refused:
         raise ValueError(
             f"a PacketSampler cannot use {', '.join(refused)}: a packet's bytes are drawn "
-            f"independently, with no history of tokens. It takes {', '.join(_FOR_BOTH + _FOR_BYTES)}"
+            f"independently, with no history of tokens. It takes {', '.join(_USED)}"
         )
     return Settings(
         params,
@@ -52,7 +56,7 @@ def checked_settings(
 
 
 def saved_settings(settings: Settings) -> dict[str, Any]:
-    params = {name: getattr(settings.params, name) for name in _FOR_BOTH + _FOR_BYTES}
+    params = {name: getattr(settings.params, name) for name in _USED}
     return {**settings._asdict(), "params": params}
 
 
@@ -70,10 +74,12 @@ def new_drawer(settings: Settings) -> _native.PacketDrawer:
         raise ValueError(f"{', '.join(_FOR_BYTES)} leave no {what} to draw")
     biases = np.where(allowed, _biases(settings), -np.inf).astype(np.float32)
     length_header = pack(for_lengths, longest).header
-    return _native.PacketDrawer(length_header, for_bytes.header, longest, biases, moves)
+    return _native.PacketDrawer(
+        length_header, for_bytes.header, longest, biases, moves, torch.Tensor, LOGIT_TYPES
+    )
 
 
-def _biases(settings: Settings) -> np.ndarray:
+def _biases(settings: Settings) -> NDArray[np.float64]:
     """To take p off after the temperature is to take p x temperature off before it."""
     penalty = settings.unprintable_penalty * (float32(settings.params.temperature) or 1)
     biases = np.full(BYTES, -penalty)

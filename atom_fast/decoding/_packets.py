@@ -80,17 +80,10 @@ class PacketSampler(PickledByName):
             finish = optional_flag("finish", finish, False)
             if finish and not settings.valid_utf8:
                 raise ValueError("finish needs a PacketSampler made with valid_utf8=True")
-        length_logits = _on_host("length_logits", length_logits, self._length_shape)
-        byte_logits = _on_host("byte_logits", byte_logits, self._byte_shape)
-        try:
-            packet = self._bytes(byte_logits, 0, self._length(length_logits, 0))
-            if finish:
-                packet = self._whole(byte_logits, 0, packet)
-        except _DeadEnd as dead_end:
-            raise SamplingError(str(dead_end)) from None
+        packet = self._drawer.draw(length_logits, byte_logits, self._seed, self._step, self._state)
+        if packet is None or finish or (settings.max_cycle and self._repeats(packet)):
+            packet = self._packet(length_logits, byte_logits, finish)
         if settings.max_cycle:
-            if self._repeats(packet):
-                packet = self._instead_of(packet, length_logits, byte_logits, finish)
             self._recent.append(packet)
             del self._recent[: 1 - 2 * settings.max_cycle]
         if settings.valid_utf8:
@@ -125,7 +118,7 @@ class PacketSampler(PickledByName):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes from `state_dict`, with its parameters and options. `max_span_bytes` must match."""
+        """Resumes from a `state_dict` of this `max_span_bytes`, with its parameters and options."""
         self._load(state, self._settings.max_span_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -141,8 +134,6 @@ class PacketSampler(PickledByName):
     def _configure(self, settings: Settings) -> None:
         self._drawer = new_drawer(settings)
         self._settings = settings
-        self._length_shape = (settings.max_span_bytes,)
-        self._byte_shape = (settings.max_span_bytes, BYTES)
 
     def _start(self, seed: int, step: int, text: bytes, packets: list[bytes]) -> None:
         self._seed, self._step = seed, step
@@ -179,6 +170,22 @@ class PacketSampler(PickledByName):
         self._configure(settings)
         self._start(seed, step, unfinished, recent)
 
+    def _packet(
+        self, length_logits: torch.Tensor, byte_logits: torch.Tensor, finish: bool
+    ) -> bytes:
+        """Any step, where the drawer's `draw` takes only the usual one."""
+        longest = self._settings.max_span_bytes
+        length_logits = _on_host("length_logits", length_logits, (longest,))
+        byte_logits = _on_host("byte_logits", byte_logits, (longest, BYTES))
+        try:
+            drawn = self._bytes(byte_logits, 0, self._length(length_logits, 0))
+            packet = self._whole(byte_logits, 0, drawn) if finish else drawn
+        except _DeadEnd as dead_end:
+            raise SamplingError(str(dead_end)) from None
+        if self._repeats(packet):
+            return self._other_packet(length_logits, byte_logits, finish) or packet
+        return packet
+
     def _length(self, logits: torch.Tensor, stream: int, excluded: Sequence[int] = ()) -> int:
         length = self._drawer.draw_length(
             logits, LOGIT_TYPES[logits.dtype], self._seed, self._step, stream, excluded
@@ -195,7 +202,7 @@ class PacketSampler(PickledByName):
         drawn = self._drawer.draw_bytes(
             logits, kind, self._seed, self._step, stream, state, length, start, but
         )
-        if type(drawn) is bytes:
+        if isinstance(drawn, bytes):
             return drawn
         raise _failure(f"byte_logits[{drawn[0]}]", drawn[1], "byte")
 
@@ -216,9 +223,9 @@ class PacketSampler(PickledByName):
             for period in range(1, len(packets) // 2 + 1)
         )
 
-    def _instead_of(
-        self, repeat: bytes, length_logits: torch.Tensor, byte_logits: torch.Tensor, finish: bool
-    ) -> bytes:
+    def _other_packet(
+        self, length_logits: torch.Tensor, byte_logits: torch.Tensor, finish: bool
+    ) -> bytes | None:
         """Fresh draws, and if they all repeat too, a search that starts from the first draw."""
         redraws = 0 if is_greedy(self._settings.params) else _REDRAWS
         for attempt in range(1, redraws + 1):
@@ -234,7 +241,7 @@ class PacketSampler(PickledByName):
                 lengths.append(self._length(length_logits, 0, lengths))
                 if found := self._search(byte_logits, finish, lengths[-1]):
                     return found
-        return repeat
+        return None
 
     def _search(self, logits: torch.Tensor, finish: bool, length: int) -> bytes | None:
         """Depth first, so a packet's end changes before its start. Only a repeat has branches."""

@@ -1,7 +1,8 @@
 // One byte: the sampler's filters, weights, noise and races, and so the sampler's token.
 //
 // The sampler's own walk skips most of a long row, and on a row of eight words its branches cost
-// more than they save. Here every word is weighed, and a race is settled in vectors.
+// more than they save. Here a race is run in vectors, on rough weights and waits with known bounds.
+// Only when that leaves several contenders are the sampler's exact figures worked out.
 
 namespace {
 
@@ -50,20 +51,30 @@ inline bool score(const char* logits, const float* biases, Word* scores, Floats*
   return !lane_bits(any_nan);
 }
 
-// The runner with the largest mass / wait. Some mass must be above 0.
+// A power of two whose fraction is read as a float's mantissa: 1 to 1.062 times the true weight.
+// It stops at 2^-150 of the best, clear of subnormals. No wait lets so light a runner come close.
+inline Word rough_weights(const Weigher& weigher, Word word) {
+#pragma GCC unroll 8
+  for (Floats& part : word.parts) {
+    const Floats exponent = larger(weigher.power(part), splat(-150)) + (127.0f + Weigher::kShift);
+    part = Floats(__builtin_convertvector(exponent * 0x1p23f, Ints));
+  }
+  return word;
+}
+
+// The runner with the largest mass(runner) / wait.
 //
 // 1 / wait = 1/u - 1/2 - u/12 - rest, where rest is a series in u^2, u^3, ... whose coefficients
-// are positive and add up to 5/12. That brackets each result, and mostly leaves one contender, so
-// no logarithm is taken. The margins are room for rounding.
-template <int kRunners>
-inline int winner_of(const Floats* masses, const float* uniforms) {
+// are positive and add up to 5/12. That brackets each result. The margins are room for rounding.
+template <int kRunners, typename Mass>
+inline int winner_of(const Floats* rough, const float* uniforms, const Mass& mass) {
   constexpr int kVectors = kRunners / kLanes;
   Floats most[kVectors], least[kVectors];
   for (int part = 0; part < kVectors; ++part) {
     const Floats u = load_lanes(uniforms + part * kLanes), inverse = 1.0f / u;
     const Floats start = 0.5f + u * (1.0f / 12);
-    most[part] = masses[part] * (inverse * 1.0001f - start);
-    least[part] = masses[part] * (inverse * 0.9999f - (start + u * u * (5.0f / 12)));
+    most[part] = rough[part] * (inverse * 1.001f - start);
+    least[part] = rough[part] * (1 / 1.062f) * (inverse * 0.999f - (start + u * u * (5.0f / 12)));
   }
   const float floor = fold_lanes(fold_vectors<kVectors>(least, Largest{}), Largest{});
   std::uint32_t contenders = 0;
@@ -74,27 +85,34 @@ inline int winner_of(const Floats* masses, const float* uniforms) {
   Winner winner;
   for (; contenders; contenders &= contenders - 1) {
     const int runner = __builtin_ctz(contenders);
-    winner.challenge(runner, masses[runner / kLanes][runner % kLanes], uniforms[runner]);
+    winner.challenge(runner, mass(runner), uniforms[runner]);
   }
   return winner.id;
 }
 
-inline int draw_from(const Header& header, const Word* weights, const Floats* sums) {
+inline int draw_from(const Header& header, const Word* scores, const Weigher weigher) {
   float uniforms[kWord];
   fill_uniforms(header, Level::kWords, kIds.values, kWords, uniforms);
-  Floats masses[kWords / kLanes];
+  Floats sums[kWords], masses[kWords / kLanes];
+  for (int word = 0; word < kWords; ++word) {
+    sums[word] = fold_vectors<kParts>(rough_weights(weigher, scores[word]).parts, Sum{});
+  }
   for (int first = 0; first < kWords; first += kLanes) {
     masses[first / kLanes] = fold_each(sums + first, Sum{});
   }
-  const int word = winner_of<kWords>(masses, uniforms);
+  const int word = winner_of<kWords>(masses, uniforms, [&](int runner) {
+    return fold_lanes(fold_vectors<kParts>(weigher.weigh(scores[runner]).parts, Sum{}), Sum{});
+  });
 
-  std::uint32_t runners = 0;
+  const Word& finalists = scores[word];
+  std::uint32_t kept = 0;
   for (int part = 0; part < kParts; ++part) {
-    runners |= lane_bits(weights[word].parts[part] > 0.0f) << part * kLanes;
+    kept |= lane_bits(finalists.parts[part] > -kInfinity) << part * kLanes;
   }
-  if (!(runners & (runners - 1))) return word * kWord + __builtin_ctz(runners);
+  if (!(kept & (kept - 1))) return word * kWord + __builtin_ctz(kept);
   fill_uniforms(header, Level::kTokens, kIds.values + word * kWord, kWord, uniforms);
-  return word * kWord + winner_of<kWord>(weights[word].parts, uniforms);
+  const auto weight = [&](int runner) { return weigher.weigh_one(finalists.at(runner)); };
+  return word * kWord + winner_of<kWord>(rough_weights(weigher, finalists).parts, uniforms, weight);
 }
 
 }  // namespace
@@ -102,7 +120,7 @@ inline int draw_from(const Header& header, const Word* weights, const Floats* su
 Drawn draw_byte(const Header& header, const char* logits, simd::FloatType type, const float* biases,
                 Workspace& workspace) {
   using Type = simd::FloatType;
-  Word row[kWords];  // the scores, and then their weights
+  Word row[kWords];
   Floats maxima[kWords / kLanes];
   const auto score_row = type == Type::kFloat32   ? score<Type::kFloat32>
                          : type == Type::kFloat16 ? score<Type::kFloat16>
@@ -112,19 +130,7 @@ Drawn draw_byte(const Header& header, const char* logits, simd::FloatType type, 
   if (best == kInfinity) return {Status::kNotFinite};
   if (best == -kInfinity) return {Status::kNoAllowedToken};
 
-  const Weigher weigher(best, header.scale);
-  Floats sums[kWords];
-  const auto weigh = [&](int word, const Word& scores) {
-    Floats parts[kParts];
-#pragma GCC unroll 8
-    for (int part = 0; part < kParts; ++part) {
-      row[word].parts[part] = parts[part] = weigher.weigh(scores.parts[part]);
-    }
-    sums[word] = fold_vectors<kParts>(parts, Sum{});
-  };
-  if (header.top_k == 0 && header.nucleus >= 1 && header.min_gap == -kInfinity) {
-    for (int word = 0; word < kWords; ++word) weigh(word, row[word]);
-  } else {
+  if (header.top_k > 0 || header.nucleus < 1 || header.min_gap > -kInfinity) {
     const Logits biased(reinterpret_cast<const char*>(row), Type::kFloat32, 1, kBytes, workspace);
     const Scores scores(biased, workspace);
     Words words = scores.all_words(kBytes);
@@ -133,10 +139,7 @@ Drawn draw_byte(const Header& header, const char* logits, simd::FloatType type, 
     pad(words.maxima, kWords);
     const Cut cut = apply_filters(header, scores, best, words, workspace);
     if (header.top_k == 1) return {Status::kOk, cut.token};
-    for (Floats& sum : sums) sum = Floats{};
-    for (std::size_t index = 0; index < words.count; ++index) {
-      weigh(words.ids[index], scores.kept(words.ids[index], cut));
-    }
+    for (int word = 0; word < kWords; ++word) row[word] = scores.kept(word, cut);
   }
-  return {Status::kOk, draw_from(header, row, sums)};
+  return {Status::kOk, draw_from(header, row, Weigher(best, header.scale))};
 }

@@ -122,13 +122,15 @@ def test_redraws_among_few_packets_are_the_twins(temperature, valid_utf8):
         assert_as_the_twin(params, 3, {"max_cycle": 4, "valid_utf8": valid_utf8}, inputs)
 
 
-@pytest.mark.parametrize("filters", FILTERS, ids=str)
+@pytest.mark.parametrize(
+    "filters", [*FILTERS, {"temperature": 1e-44}, {"temperature": 3e38}], ids=str
+)
 def test_each_draw_is_the_token_samplers(isa, filters):
     """Row i + 1 of a `Sampler` has the noise of byte i. Many draws meet the close races."""
     params, longest = SamplingParams(seed=7, **filters), 255
     ours, tokens = PacketSampler(params, longest + 1), Sampler(params, 256, rows=longest + 2)
-    for step in range(30):
-        lengths, rows = random_logits(step, longest + 1, spread=step % 5)
+    for step, spread in enumerate([0, 0.1, 1, 3, 30, 5e37] * 10):
+        lengths, rows = random_logits(step, longest + 1, spread)
         length, *drawn = tokens.step(torch.cat([lengths[None], rows])).tolist()
         assert ours.step(lengths, rows) == bytes(drawn[: length + 1])
 
@@ -241,7 +243,7 @@ def test_the_only_packet_stands_at_the_limits():
 
 
 def test_a_prompts_packets_count_towards_a_cycle():
-    prompt = Atomizer().encode_bytes(b"one two one ")
+    prompt = Atomizer(max_span_bytes=4).encode_bytes(b"one two one ")
     sampler, logits = PacketSampler(GREEDY, 4, max_cycle=2), spelling(b"two ", rest=-9.0)
     sampler.reset(prompt)
     assert [each.payload for each in prompt] == [b"one ", b"two ", b"one "]
@@ -515,17 +517,19 @@ def test_bad_settings_are_refused(arguments, message):
 
 def test_bad_calls_are_refused():
     sampler, (lengths, rows) = PacketSampler(GREEDY, 4), spelling(b"a")
+    nested = torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
     for arguments, message in [
         ((lengths[None], rows), r"length_logits must have shape \[4\]"),
         ((lengths, rows[:3]), r"byte_logits must have shape \[4, 256\]"),
         ((lengths.numpy(), rows), "length_logits must be a torch tensor"),
         ((lengths, rows.double()), "byte_logits must be torch.float32"),
         ((lengths, rows.to_sparse()), "byte_logits must be a dense tensor"),
+        ((lengths, nested), "byte_logits must be a dense tensor"),
         ((lengths, rows.to("meta")), "byte_logits is on the meta device"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             sampler.step(*arguments)
-    with pytest.raises(ValueError, match="finish needs .* valid_utf8"):
+    with pytest.raises(ValueError, match=r"finish needs .* valid_utf8"):
         sampler.step(lengths, rows, finish=True)
     with pytest.raises(TypeError, match="prompt must be a packet or bytes, not int"):
         sampler.reset([97])
