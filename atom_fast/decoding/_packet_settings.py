@@ -87,4 +87,4 @@ def _biases(settings: Settings) -> NDArray[np.float64]:
     biases[0] *= 2
     for byte, bias in settings.params.logit_bias:
         biases[byte] += bias
-    return np.maximum(biases, np.finfo(np.float32).min)  # A penalty is never a mask.
+    return biases.clip(min=float(np.finfo(np.float32).min))  # A penalty is never a mask.

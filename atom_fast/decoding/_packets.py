@@ -41,6 +41,10 @@ class PacketSampler(PickledByName):
         valid_utf8: draws only bytes that keep the stream valid UTF-8. A character may span packets.
     """
 
+    _unfinished: bytes  # The start of the character that the stream has left open.
+    _state: int  # Of the UTF-8 automaton, after those bytes.
+    _recent: list[bytes]  # As many packets as can be part of a cycle with the next.
+
     def __init__(
         self,
         params: SamplingParams,
@@ -97,10 +101,11 @@ class PacketSampler(PickledByName):
         `valid_utf8` completes a character that the prompt leaves open. Only packets count towards
         a cycle. A seed of None is drawn anew.
         """
+        packets: list[bytes] = []
         if isinstance(prompt, str):
-            text, packets = b"", []
+            text = b""  # It leaves no character open.
         elif isinstance(prompt, bytes | bytearray | memoryview):
-            text, packets = bytes(prompt), []
+            text = bytes(prompt)
         else:
             packets = [_payload_of(packet) for packet in items("prompt", prompt)]
             text = b"".join(packets)

@@ -515,9 +515,10 @@ def test_bad_settings_are_refused(arguments, message):
         PacketSampler(**{"params": GREEDY, "max_span_bytes": 4, **arguments})
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_bad_calls_are_refused():
     sampler, (lengths, rows) = PacketSampler(GREEDY, 4), spelling(b"a")
-    nested = torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
+    nested = torch.nested.as_nested_tensor(list(rows))
     for arguments, message in [
         ((lengths[None], rows), r"length_logits must have shape \[4\]"),
         ((lengths, rows[:3]), r"byte_logits must have shape \[4, 256\]"),
