@@ -23,7 +23,7 @@ void multiply(const Head& head, const std::vector<Query>& queries, Tokens tokens
   for (std::size_t first = 0; first < queries.size(); first += most) {
     const std::vector<Query> some(queries.begin() + first,
                                   queries.begin() + std::min(first + most, queries.size()));
-    for_parts(tokens, head.weights.width, threads,
+    for_parts(tokens, head.weights.width * ((some.size() + 3) / 4), threads,
               [&](Tokens part) { active_kernels().multiply(head, some, part); });
   }
 }

@@ -67,11 +67,15 @@ class KeepingSubnormals {
   const std::uint64_t saved_;
 };
 
-// Calls work(part) on parts of the tokens: a few for each thread, of at least 64 KB of weights.
+constexpr std::size_t kLeastSharedEffort = 1 << 19;
+
+// Calls work(part) on parts of the tokens, a few for each thread. `effort` is one token's, in
+// weights. Little work stays on this thread: a team waits for milliseconds if a core is taken.
 template <typename Work>
-void for_parts(Tokens tokens, std::size_t width, std::size_t threads, const Work& work) {
+void for_parts(Tokens tokens, std::size_t effort, std::size_t threads, const Work& work) {
+  if (tokens.count * effort < kLeastSharedEffort) threads = 1;
   const std::size_t share = std::min<std::size_t>(tokens.count / (2 * threads), 1024);
-  const std::size_t size = (std::max(share, (1 << 14) / width) + 16) / 16 * 16;
+  const std::size_t size = (std::max(share, (1 << 14) / effort) + 16) / 16 * 16;
   team_for((tokens.count + size - 1) / size, threads, [&](std::size_t part) {
     const KeepingSubnormals guard;
     const std::size_t skipped = part * size;

@@ -110,7 +110,7 @@ std::optional<Probe> Table::probe(Query query, int planes) const {
 bool Table::bound(const Head& head, const std::vector<Probe>& probes, int planes, Tokens wanted,
                   std::size_t threads) const {
   std::atomic<bool> unchanged{true};
-  for_parts(wanted, width / 4 + 1, threads, [&](Tokens part) {
+  for_parts(wanted, width * probes.size() / 4 + 1, threads, [&](Tokens part) {
     if (!active_kernels().bound(head, *this, probes, planes, part)) unchanged = false;
   });
   const std::size_t share = (wanted.count + kTurns - 1) / kTurns;

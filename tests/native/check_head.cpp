@@ -77,8 +77,8 @@ struct Sizes {
 Sizes sizes_of(Random& random, int number) {
   constexpr std::size_t kWidths[] = {1, 3, 15, 16, 17, 63, 64, 65, 100, 129, 257};
   if (number == 8) return {2, head::kMaxWidth, 2};
-  if (number % 60 == 0) return {301, 257, 5};  // enough for threads
-  if (number % 60 == 1) return {5, 3301, 21};  // more queries than one pass takes
+  if (number % 60 == 0) return {1101, 257, 8};  // enough for threads
+  if (number % 60 == 1) return {5, 3301, 21};   // more queries than one pass takes
   if (number % 60 == 2) return {37, 65, 19};
   return {1 + random() % 70, kWidths[random() % std::size(kWidths)], 1 + random() % 9};
 }

@@ -38,7 +38,7 @@ def test_logits_have_the_references_bits(isa, case):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_threads_and_other_rows_change_no_bit(isa, dtype, threads):
-    head, hidden = OutputHead(normal(1501, 72).to(dtype), normal(1501)), normal(19, 72)
+    head, hidden = OutputHead(normal(1501, 88).to(dtype), normal(1501)), normal(19, 88)
     with on_threads(threads):
         assert_same_bits(head.logits(hidden), expected(head, hidden))
         assert torch.equal(head.logits(hidden[7:8]), head.logits(hidden)[7:8])

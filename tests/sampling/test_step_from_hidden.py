@@ -266,7 +266,7 @@ def test_a_compiled_function_can_call_it():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_does_not_wait_for_its_parents_threads():
-    head, hidden = OutputHead(normal(VOCAB, WIDTH)), normal(1, WIDTH)
+    head, hidden = OutputHead(normal(VOCAB, 4 * WIDTH)), normal(1, 4 * WIDTH)
     with on_threads(2):
         head.logits(hidden)
         child = multiprocessing.get_context("fork").Process(target=head.logits, args=(hidden,))
