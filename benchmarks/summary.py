@@ -79,9 +79,23 @@ END_TO_END = [
         ("8 answers to a 400-token prompt", "n=8, *", ("transformers",)),
     ]
 ]
+FUSED_HEAD = [
+    Highlight(
+        "`step_from_hidden`, SmolLM2-135M's head, two threads: top-k 50",
+        "output head",
+        "SmolLM2, float32",
+        ("F.linear and step",),
+    ),
+    Highlight(
+        "distilgpt2 `generate(fuse_head=True)`, two threads, per token: top-k 50",
+        "generate with a fused head",
+        "distilgpt2",
+        ("transformers",),
+    ),
+]
 
 ATOMIZER = [SEGMENT, REUSED, FRESH, UNREAD, READ]
-HEADLINES = [SEGMENT, REUSED, READ, STEP, LOOP_OF_ONE, LOOP_OF_EIGHT, *END_TO_END]
+HEADLINES = [SEGMENT, REUSED, READ, STEP, LOOP_OF_ONE, LOOP_OF_EIGHT, *FUSED_HEAD, *END_TO_END]
 CPU_SUMMARY = [
     SEGMENT,
     REUSED,
@@ -97,6 +111,7 @@ CPU_SUMMARY = [
     FLAT_STEP,
     LOOP_OF_ONE,
     LOOP_OF_EIGHT,
+    *FUSED_HEAD,
     *END_TO_END,
     Highlight(
         "Warm JSON grammar, 200 masks of 50k tokens",

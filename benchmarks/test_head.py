@@ -108,7 +108,7 @@ def test_a_tight_bitmask(benchmark, name):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("rows", [1, 5, 16, 64])
+@pytest.mark.parametrize("rows", [1, 8, 64])
 def test_batches(benchmark, dtype, recipe, rows):
     weight, head, states = real_head("distilgpt2", dtype)
     contenders, calls = steps(weight, head, recipe, rows), calls_of(states, 10, rows)
