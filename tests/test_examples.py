@@ -1,5 +1,6 @@
 """The programs in examples/ run, and do what they say."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -101,3 +102,15 @@ def test_the_trainer_recomputes_what_the_sampler_reported():
     optimizer = torch.optim.SGD(policy.parameters(), lr=1)
     before, after = (example["train_step"](policy, optimizer, rollouts) for _ in range(2))
     assert (before - 1).abs().max() < 1e-5 < (after - 1).abs().max()
+
+
+def test_the_packet_model_learns_resumes_and_writes_its_text(tmp_path, monkeypatch, capsys):
+    line = "The ferry left at dusk, with a café on board. "
+    (tmp_path / "ferry.txt").write_text(line * 50, encoding="utf-8")
+    monkeypatch.setattr("sys.argv", ["next_packet.py", str(tmp_path / "ferry.txt")])
+    runpy.run_path(str(EXAMPLES / "next_packet.py"), run_name="__main__")
+    losses, resumed, text = capsys.readouterr().out.splitlines()
+    first, last = map(float, re.findall(r"\d+\.\d+", losses))
+    assert last < first / 4
+    assert resumed == "same losses after resuming: True"
+    assert "ferry left" in text
