@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Final, Generic, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 
 _T = TypeVar("_T")
 
-_FIRST_MARKER = 259
+# Under the names that Fractus's code imports.
+VOCAB_SIZE: Final = 266
+PAD: Final = 256
+BOS: Final = 257
+EOS: Final = 258
+BOUNDARY_BASE: Final = 258  # A marker is this plus a boundary code, and those start at 1.
+
+_FIRST_MARKER = BOUNDARY_BASE + 1
 _FLUSH_MARKER = 264
 
 
@@ -55,10 +62,10 @@ class AtomTokenizer(PickledByName):
     """
 
     VERSION: ClassVar[str] = "atom-fractus-v1"
-    vocab_size: int = 266
-    pad_id: int = 256
-    bos_id: int = 257
-    eos_id: int = 258
+    vocab_size: int = VOCAB_SIZE
+    pad_id: int = PAD
+    bos_id: int = BOS
+    eos_id: int = EOS
 
     max_span_bytes = _Setting(_inputs.max_span)
     pack_mode = _Setting(_inputs.pack_mode)

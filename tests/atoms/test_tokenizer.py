@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import atom_fast
 from atom_fast import Atomizer, reference
 from atom_fast.atoms import AtomFractusTokenizer, AtomTokenizer
 from tests.atoms.support import TEXT, assert_features_follow_format, awkward_bytes
@@ -24,6 +25,15 @@ configurations = st.tuples(
 )
 awkward = st.builds(awkward_bytes, st.integers(0, 2**32).map(random.Random), st.integers(0, 600))
 texts = st.text(max_size=40) | awkward.map(lambda data: data.decode(errors="ignore"))
+
+
+@pytest.mark.parametrize("home", [atom_fast, atom_fast.atoms], ids=["root", "atoms"])
+def test_the_constants_that_fractus_imports(home):
+    expected = {"VOCAB_SIZE": 266, "PAD": 256, "BOS": 257, "EOS": 258, "BOUNDARY_BASE": 258}
+    assert {name: getattr(home, name) for name in expected} == expected
+    assert set(expected) <= set(home.__all__)
+    newline = home.BOUNDARY_BASE + 3
+    assert AtomTokenizer().encode("a\n") == [home.BOS, *b"a\n", newline, home.EOS]
 
 
 @each_kind
