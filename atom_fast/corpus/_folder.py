@@ -135,6 +135,10 @@ def start_or_resume(out: Path, job: Job, division: str) -> Folder:
     return Folder(out, work)
 
 
+def is_unfinished(out: Path) -> bool:
+    return (out / _UNFINISHED / _JOB_NAME).exists()
+
+
 def discard_work(out: Path) -> None:
     # With this gone first, what a kill leaves of the rest is never trusted.
     (out / _UNFINISHED / _JOB_NAME).unlink(missing_ok=True)

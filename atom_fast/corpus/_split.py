@@ -1,0 +1,161 @@
+"""Finds the shards of a split, with or without a manifest, and reads them as one run of ids."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from atom_fast._base.printable import printable
+from atom_fast._base.warnings import warn
+from atom_fast.atoms import VOCAB_SIZE
+from atom_fast.corpus._folder import is_unfinished
+from atom_fast.corpus._manifest import MANIFEST_NAME, Manifest
+from atom_fast.corpus._problems import CorpusError
+
+# Each map holds a file descriptor, and macOS allows a process 256 of them.
+_OPEN_SHARDS = 64
+_SAMPLES, _SAMPLE_IDS = 64, 4096
+_SPLITS_BY_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    "test": "test",
+}
+
+Shards = list[tuple[Path, int]]  # Each file, and how many ids it has.
+
+
+class Split(NamedTuple):
+    shards: Shards
+    hashes: list[str] | None  # Only a manifest has them.
+
+    def fingerprint(self) -> str:
+        """Bare shards may be too large to read whole, so samples of their ids stand for them."""
+        if self.hashes is not None:
+            return hashlib.sha256(" ".join(self.hashes).encode()).hexdigest()
+        ids, digest = MappedIds(self.shards), hashlib.sha256()
+        sample = np.empty(min(_SAMPLE_IDS, len(ids)), "<i2")
+        for number in range(_SAMPLES):
+            ids.read((len(ids) - len(sample)) * number // (_SAMPLES - 1), sample)
+            digest.update(sample.tobytes())
+        return digest.hexdigest()
+
+
+class MappedIds:
+    """Shards end to end. Each is mapped into memory on first use."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = [(path, ids) for path, ids in shards if ids]  # An empty file has no map.
+        self._starts = [0, *itertools.accumulate(ids for _, ids in self._shards)]
+        self._mapped = functools.lru_cache(_OPEN_SHARDS)(_map)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, start: int, out: NDArray[np.integer[Any]]) -> None:
+        """Fills `out` with the ids from `start` on."""
+        shard = bisect.bisect_right(self._starts, start) - 1
+        offset, filled = start - self._starts[shard], 0
+        while filled < len(out):
+            piece = self._mapped(*self._shards[shard])[offset : offset + len(out) - filled]
+            out[filled : filled + len(piece)] = piece
+            filled += len(piece)
+            shard, offset = shard + 1, 0
+
+
+def find_split(folder: Path, split: str) -> Split:
+    if split not in ("train", "val"):
+        raise ValueError(f"split must be 'train' or 'val', not {split!r}")
+    if not _has_our_manifest(folder) and (names := _bare_names(folder)):
+        return Split(_bare_shards(folder, names, split), None)
+
+    listed = [shard for shard in Manifest.read(folder).shards if shard.split == split]
+    if not listed:
+        advice = ": build it with a val_share above 0" if split == "val" else ""
+        raise CorpusError(printable(f"{folder} has no {split} split{advice}"))
+    shards = [(folder / shard.file, shard.ids) for shard in listed]
+    for path, ids in shards:
+        _check_size(path, ids, "the manifest says")
+    return Split(shards, [shard.sha256 for shard in listed])
+
+
+def _has_our_manifest(folder: Path) -> bool:
+    """Other tools use the same name. One that cannot be parsed may be ours, damaged."""
+    try:
+        fields = json.loads((folder / MANIFEST_NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(fields, dict) and (
+        "id_stream" in fields or str(fields.get("version")).startswith("corpus-v")
+    )
+
+
+def _bare_names(folder: Path) -> list[str]:
+    # A build that was killed as it moved its shards out has left only some of them.
+    if not folder.is_dir() or is_unfinished(folder):
+        return []
+    names = (name for name in os.listdir(folder) if not name.startswith("."))
+    return sorted((name for name in names if name.lower().endswith(".i16")), key=_by_number)
+
+
+def _by_number(name: str) -> tuple[list[str | int], str]:
+    parts = re.split("([0-9]+)", Path(name).stem.lower())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def _split_named(name: str) -> str | None:
+    words = re.findall("[a-z]+", name.lower())
+    return next((_SPLITS_BY_WORD[word] for word in words if word in _SPLITS_BY_WORD), None)
+
+
+def _bare_shards(folder: Path, names: list[str], split: str) -> Shards:
+    chosen = [name for name in names if _split_named(name) == split]
+    if split == "train" and (unnamed := [name for name in names if not _split_named(name)]):
+        if chosen:
+            more = f" and {len(unnamed) - 1:,} more" if unnamed[1:] else ""
+            warn(printable(f"left out {folder / unnamed[0]}{more}: the name lacks 'train'"))
+        chosen = chosen or unnamed
+    if not chosen:
+        message = f"{folder} has no {split} split: no .i16 file has {split!r} in its name"
+        raise CorpusError(printable(message))
+
+    shards = [(folder / name, _count_ids(folder / name)) for name in chosen]
+    for path, _ in shards:
+        head = np.fromfile(path, "<i2", _SAMPLE_IDS)
+        if len(strange := head[(head < 0) | (head >= VOCAB_SIZE)]):
+            expected = f"the id stream is little-endian int16 from 0 to {VOCAB_SIZE - 1}"
+            warn(printable(f"{path} holds the id {strange[0]}, but {expected}"))
+            break
+    return shards
+
+
+def _count_ids(path: Path) -> int:
+    if not path.is_file():
+        raise CorpusError(printable(f"{path}: not a regular file, or a link to nothing"))
+    if (size := path.stat().st_size) % 2:
+        raise CorpusError(printable(f"{path}: has {size:,} bytes, but each id takes 2"))
+    return size // 2
+
+
+def _check_size(path: Path, ids: int, source: str) -> None:
+    try:
+        size = path.stat().st_size
+    except FileNotFoundError:
+        raise CorpusError(printable(f"{path}: missing, but {source} {2 * ids:,} bytes")) from None
+    if size != 2 * ids:
+        raise CorpusError(printable(f"{path}: has {size:,} bytes, but {source} {2 * ids:,}"))
+
+
+def _map(path: Path, ids: int) -> NDArray[np.int16]:
+    _check_size(path, ids, "when the corpus was opened it had")
+    # A plain array is sliced several times faster than a memmap.
+    return np.asarray(np.memmap(path, "<i2", "r"))
