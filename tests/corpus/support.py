@@ -69,6 +69,11 @@ def write(name, content):
     return path
 
 
+def write_shards(shards):
+    for number, ids in enumerate(shards):
+        write(f"out/train_{number:03}.i16", np.array(ids, "<i2").tobytes())
+
+
 def json_lines(texts, field="text"):
     return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts)
 

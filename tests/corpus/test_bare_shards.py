@@ -1,0 +1,90 @@
+"""Folders of `.i16` files with no manifest, as `CorpusDataset` and `CorpusLanes` open them."""
+
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from atom_fast import CorpusDataset, CorpusError, CorpusLanes
+from tests.corpus.support import build, ids_in, json_lines, numbered, write, write_shards
+
+
+def through_a_dataset(split="train"):
+    return [item.item() for item in pickle.loads(pickle.dumps(CorpusDataset("out", 1, split)))]
+
+
+def through_lanes(split="train"):
+    lanes = CorpusLanes("out", 1, 1, split)
+    return [next(lanes)[0].item() for _ in range(lanes.batches_per_pass)]
+
+
+@pytest.fixture(params=[through_a_dataset, through_lanes])
+def read(request):
+    return request.param
+
+
+def write_named(*names):
+    """Each file holds one id: its place among the names."""
+    for place, name in enumerate(names):
+        write(f"out/{name}", np.array([place], "<i2").tobytes())
+
+
+@pytest.mark.parametrize("manifest", [None, '{"version": 1, "shards": 3}', "[]"])
+def test_a_corpus_reads_the_same_with_no_manifest_or_another_tools(read, manifest):
+    build(write("a.jsonl", json_lines(numbered(12))), shard_ids=100, val_share=0.25)
+    os.remove("out/manifest.json")
+    if manifest:
+        write("out/manifest.json", manifest)
+    assert (read(), read("val")) == (ids_in(), ids_in(split="val"))
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "neither"),
+    [
+        (["train_2.i16", "train_10.i16"], ["val.i16"], ["._train_2.i16", "train_3.i16.part"]),
+        (["train.i16", "TRAIN_1.I16"], ["val_9.i16", "val_10.i16"], ["test.i16", "notes.txt"]),
+        (["9.i16", "interval.i16", "shard0.i16"], ["wiki.valid.i16"], ["wiki-test.i16"]),
+    ],
+)
+def test_names_give_the_split_and_the_order(read, train, val, neither):
+    write_named(*train, *val, *neither)
+    assert read() + read("val") == list(range(len(train + val)))
+    assert len(read()) == len(train)
+
+
+def test_a_shard_that_is_left_out_is_named(read):
+    write_named("train_0.i16", "extra.i16", "more.i16")
+    with pytest.warns(UserWarning, match=r"left out .*extra\.i16 and 1 more"):
+        assert read() == [0]
+
+
+def test_empty_shards_add_nothing(read):
+    write_shards([[], [1], [], [], [2], []])
+    assert read() == [1, 2]
+
+
+def test_ids_of_another_kind_give_a_warning(read):
+    write("out/train.i16", np.array([257, 104], ">i2").tobytes())
+    with pytest.warns(UserWarning, match=r"train\.i16 holds the id 26624.*little-endian"):
+        read()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda: write("out/train_1.i16", b"abc"), "train_1.i16: has 3 bytes, but each id takes 2"),
+        (lambda: os.mkdir("out/train_1.i16"), "train_1.i16: not a regular file"),
+        (lambda: os.symlink("gone", "out/train_1.i16"), "train_1.i16: .* a link to nothing"),
+        (lambda: write("out/.unfinished/job.json", "{}"), "holds no finished corpus"),
+        (lambda: write("out/manifest.json", '{"version": "corp'), "is not the manifest"),
+        (lambda: write("out/manifest.json", '{"version": "corpus-v2"}'), "this release reads"),
+        (lambda: Path("out/train_0.i16").rename("out/val.i16"), "no train split"),
+    ],
+)
+def test_what_is_refused(read, spoil, words):
+    write_named("train_0.i16")
+    spoil()
+    with pytest.raises(CorpusError, match=words):
+        read()
