@@ -52,6 +52,7 @@ class Stretches:
                     self._mark_starts(first + number * block, y, reset)
                 for batch in range(len(x)):
                     yield tensor(x[batch]), tensor(y[batch]), tensor(reset[batch])
+                del ids, x, y, reset  # So that the next block can reuse their memory, still cached.
 
     def _read(self, position: int, out: NDArray[np.int16]) -> None:
         """Fills each row with its stretch, repeated without end, from `position` on."""

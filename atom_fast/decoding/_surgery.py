@@ -149,7 +149,9 @@ class _Chooser:
                 logits = torch.zeros_like(logits)
             unbanned = dataclasses.replace(self._params, ban_window=0)
             bitmask = _bitmask(allowed, [], device)
-            token = sample(logits, unbanned, history=[self.ids], step=len(self.ids), bitmask=bitmask)
+            token = sample(
+                logits, unbanned, history=[self.ids], step=len(self.ids), bitmask=bitmask
+            )
             self._sampler.accept(token)
         return self._record(int(token))
 

@@ -43,7 +43,7 @@ class Rules:
         return self._matcher is not None and self._matcher.is_finished
 
     def start(self, size: int, known: int) -> None:
-        """Ids below `size` can be drawn, and the engine or the tokenizer has those below `known`."""
+        """Ids below `size` can be drawn. The engine or the tokenizer has those below `known`."""
         if (highest := self._ranges.max(initial=0)) >= known:
             raise ValueError(f"mask_ranges holds the id {highest}, but there are {known:,} tokens")
         self._unmasked = ~unpack_bits(pack_ranges(self._ranges, known), size)

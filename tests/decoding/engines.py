@@ -112,3 +112,10 @@ def whole_block():
         attn_S=torch.ones(2, 2),
         attn_z=torch.ones(2),
     )
+
+
+def ascii_engine(others=-30.0):
+    """Likes printable ASCII, and gives the id stream's other tokens the logit `others`."""
+    logits = torch.full((266,), others)
+    logits[32:127] = 0
+    return Recorder(logits, [])
