@@ -93,7 +93,10 @@ def test_the_root_takes_only_its_own_names_from_below():
                 assert {each.name for each in node.names} & set(atom_fast.__all__) <= {"reference"}
 
 
-@pytest.mark.parametrize("name", sorted(set(atom_fast.__all__) - {"reference"}))
+CONSTANTS = {name for name in atom_fast.__all__ if name.isupper()}
+
+
+@pytest.mark.parametrize("name", sorted(set(atom_fast.__all__) - {"reference"} - CONSTANTS))
 def test_editors_find_the_source_of_each_export(name):
     value = getattr(atom_fast, name)
     assert f" {value.__name__}" in inspect.getsource(value).partition('"""')[0]

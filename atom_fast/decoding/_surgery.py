@@ -145,7 +145,8 @@ class _Chooser:
             token = self._sampler.step(logits, _bitmask(allowed, cycle, device))
         if token is None:
             # An escape can lead where the engine never goes, such as into a character.
-            if self._rules.has_grammar and logits.cpu()[0, allowed].isneginf().all():
+            scores = logits.numpy(force=True)[0, allowed]
+            if self._rules.has_grammar and np.isneginf(scores).all():
                 logits = torch.zeros_like(logits)
             unbanned = dataclasses.replace(self._params, ban_window=0)
             bitmask = _bitmask(allowed, [], device)
