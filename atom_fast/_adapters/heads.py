@@ -73,7 +73,13 @@ class Headless:
             {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
             for owner in owners
         ]
-        return self._tensors, numbers
+        sums = [
+            each.detach().sum(dtype=torch.float32).item()
+            for owner in self._path[:-1]
+            for each in (*vars(owner).values(), *owner.parameters(False), *owner.buffers(False))
+            if isinstance(each, Tensor) and not each.is_meta
+        ]
+        return self._tensors, numbers, sums
 
     def _identity(self) -> list[object]:
         return [

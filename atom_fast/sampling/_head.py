@@ -146,7 +146,7 @@ class OutputHead(PickledByName):
 
     @torch.no_grad()
     def _torch_logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """In the weights' own type, since a float32 copy of them would cost more than the product."""
+        """In the weights' own type: a float32 copy of them would cost more than the product."""
         logits = torch.nn.functional.linear(hidden.to(self._weight.dtype), self._weight).float()
         if self._bias is not None:
             logits += self._bias

@@ -113,9 +113,10 @@ bool Table::bound(const Head& head, const std::vector<Probe>& probes, int planes
   for_parts(wanted, width * probes.size() / 4 + 1, threads, [&](Tokens part) {
     if (!active_kernels().bound(head, *this, probes, planes, part)) unchanged = false;
   });
-  const std::size_t share = (wanted.count + kTurns - 1) / kTurns;
-  const std::size_t skipped = turn_++ % ((wanted.count + share - 1) / share) * share;
-  const Tokens due{wanted.listed, wanted.first + skipped, std::min(share, wanted.count - skipped)};
+  // Masked rows take their turns too, or masks that alternate could hide a row for ever.
+  const std::size_t share = (tokens + kTurns - 1) / kTurns;
+  const std::size_t first = turn_++ % ((tokens + share - 1) / share) * share;
+  const Tokens due{nullptr, first, std::min(share, tokens - first)};
   return unchanged && matches(head.weights, due, threads);
 }
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from atom_fast import Intervention, OutputHead, generate, generate_stream
+from atom_fast import Intervention, OutputHead, _native, generate, generate_stream
 from atom_fast import SamplingParams as Params
 from atom_fast.decoding import _drafts
 from atom_fast.decoding._generate import new_loop
@@ -197,6 +197,39 @@ def test_the_head_is_kept_until_the_model_changes(change, builds):
     assert after == run(model)
     assert change == "size" or (after == before) == (change == "nothing")
     assert len(builds) == count
+
+
+def test_each_call_finds_a_value_written_behind_torchs_back(monkeypatch):
+    model, bounded, screen = new(vocab_size=6000, hidden_size=64), [], _native.screen_head
+
+    def noting(*arguments):
+        bounded.append((screened := screen(*arguments)).bounded)
+        return screened
+
+    def first_token(**options):
+        return generate(model, None, [[5, 9]], GREEDY, max_new_tokens=1, **options)[0].tokens
+
+    monkeypatch.setattr(_native, "screen_head", noting)
+    assert first_token(fuse_head=True) != [4321]
+    hidden = model.model(torch.tensor([[5, 9]])).last_hidden_state[0, -1].detach()
+    model.lm_head.weight.data[4321, 8:] = 9 * hidden[8:]
+    assert first_token(fuse_head=True) == first_token() == [4321]
+    assert bounded == [6000, 6000]
+
+
+def test_a_scale_in_a_tensor_is_followed():
+    class Scaled(type(tiny())):
+        @functools.wraps(type(tiny()).forward)
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            output.logits = output.logits * self.factor
+            return output
+
+    model = new()
+    model.__class__, model.factor = Scaled, nn.Parameter(torch.ones(()))
+    before = run(model, fuse_head=True)
+    model.factor.data.fill_(0.01)
+    assert run(model, fuse_head=True) == run(model) != before
 
 
 def test_another_type_gets_another_head(builds):

@@ -133,6 +133,31 @@ def _dataset():
         return atom_fast.CorpusDataset(CORPUS, 8, stride=5)
 
 
+def _lanes():
+    with mock.patch.object(Path, "absolute", lambda path: path):
+        lanes = atom_fast.CorpusLanes(CORPUS, 2, 6, rank=1, world_size=2)
+    next(lanes)
+    return lanes
+
+
+def _packet_stream():
+    with mock.patch("os.path.abspath", lambda path: path):
+        stream = atom_fast.PacketStream(f"{CORPUS}/source.jsonl", atom_fast.Atomizer(8), loop=True)
+    stream.skip(5)
+    return stream
+
+
+def _packet_sampler():
+    options = {"unprintable_penalty": 2, "max_cycle": 2, "valid_utf8": True}
+    sampler = atom_fast.PacketSampler(SamplingParams(seed=1, top_k=8), 4, **options)
+    sampler.reset([b"a", b"\xe2"])
+    return sampler
+
+
+def _payloads(sampler):
+    return [sampler.step(scrambled(1, 4)[0], scrambled(4, 256)).hex() for _ in range(6)]
+
+
 def _merging_tokenizer():
     import transformers
 
@@ -207,6 +232,9 @@ SPECIMENS = {
     "GrammarSampler": (lambda: atom_fast.GrammarSampler(GBNF, "root", AtomTokenizer()), _allowed),
     "GrammarError": (_grammar_error, lambda error: [str(error), error.line, error.column]),
     "CorpusDataset": (_dataset, lambda each: [len(each), each[0].tolist(), each[-1].tolist()]),
+    "CorpusLanes": (_lanes, lambda lanes: [part.tolist() for part in next(lanes)]),
+    "PacketStream": (_packet_stream, lambda stream: [_packet(next(stream)) for _ in range(5)]),
+    "PacketSampler": (_packet_sampler, _payloads),
     "CorpusError": (lambda: atom_fast.CorpusError("no such file"), str),
     "Manifest": (lambda: atom_fast.Manifest.read(CORPUS), dataclasses.asdict),
     "Shard": (_shard, dataclasses.asdict),

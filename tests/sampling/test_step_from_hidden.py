@@ -249,6 +249,18 @@ def test_one_value_written_behind_torchs_back_is_found(compares):
     assert tokens[-1] == 4321
 
 
+@pytest.mark.parametrize("token", [4321, 4321 + 12])  # They take their turns one after the other.
+def test_alternating_masks_hide_no_row_from_its_turn(token):
+    weight, hidden = normal(VOCAB, WIDTH), normal(1, WIDTH)
+    head, sampler = OutputHead(weight), Sampler(SamplingParams(temperature=0, seed=0), VOCAB)
+    weight.data[token, 40] = 1000 * hidden[0, 40]
+    lower_half = torch.full((1, VOCAB // 64), -1, dtype=torch.int32)
+    for _ in range(256):
+        sampler.step_from_hidden(hidden, head)
+        sampler.step_from_hidden(hidden, head, lower_half)
+    assert sampler.step_from_hidden(hidden, head).item() == token
+
+
 def test_every_backend_takes_hidden_states(backend):
     head, hidden = OutputHead(backend.tensor(normal(70, 8))), backend.tensor(normal(2, 8))
     sampler, twin = (backend.sampler(TOP_K, 70, rows=2) for _ in range(2))
