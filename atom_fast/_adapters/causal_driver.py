@@ -32,6 +32,7 @@ class CausalDriver:
             self.width = len(headless.layer.weight)
         generation = getattr(model, "generation_config", None)
         self.bos_id: int | None = getattr(generation, "bos_token_id", None)
+        self.adds_tokens = models.adds_virtual_tokens(model)
         self.pads = models.mixes_rows(model) or models.ignores_left_padding(model)
         # Whether rows can be copied and dropped is only certain once there is a cache to look at.
         self.may_select = models.takes_dynamic_cache(model) and not models.keeps_state_in_modules(
@@ -44,6 +45,8 @@ class CausalDriver:
             raise ValueError(f"{name} cannot take tokens back: {reason}")
 
     def _obstacle(self) -> str | None:
+        if self.adds_tokens:
+            return "it adds virtual tokens to each pass, and so runs without a cache"
         if models.is_recurrent(self.model):
             return "it has a recurrent state, which cannot be cut back"
         if self.cache_name is None or not models.takes_dynamic_cache(self.model):
@@ -212,6 +215,9 @@ class CausalBatch:
     def _forward(self, count: int, use_cache: bool) -> Tensor:
         """The logits of the last `count` columns. A cache holds all columns before those."""
         driver, cache = self._driver, self._cache
+        if driver.adds_tokens:  # Preparing the inputs would add them a second time.
+            inputs = {"input_ids": self._ids, "attention_mask": torch.ones_like(self._ids)}
+            return _last(driver.run(inputs)[1], count)
         columns = torch.arange(self._ids.shape[1], device=self._device)
         positions = columns - self._padding
         # Even with no padding: transformers skips a mask of ones, and some models need one.
@@ -241,5 +247,9 @@ class CausalBatch:
         self._cache = output.get(driver.cache_name) if use_cache else None
         if self._cache is not None and self._cache is not cache:
             _caches().make_growing(self._cache)
-        logits = logits[:, -count:]
-        return logits.float() if logits.dtype == torch.float64 else logits
+        return _last(logits, count)
+
+
+def _last(logits: Tensor, count: int) -> Tensor:
+    logits = logits[:, -count:]
+    return logits.float() if logits.dtype == torch.float64 else logits

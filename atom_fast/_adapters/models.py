@@ -73,6 +73,11 @@ def mixes_rows(model: Any) -> bool:
     return getattr(text_config(model), "model_type", None) == "rwkv"
 
 
+def adds_virtual_tokens(model: Any) -> bool:
+    """PEFT's prompt and prefix tuning put learned positions before the input of every pass."""
+    return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
+
+
 def keeps_state_in_modules(model: Any) -> bool:
     """Where no change to its cache reaches it."""
     return getattr(text_config(model), "model_type", None) == "recurrent_gemma"
@@ -93,7 +98,11 @@ def takes_dynamic_cache(model: Any) -> bool:
 def ignores_left_padding(model: Any) -> bool:
     """Some read no mask, RecurrentGemma convolves padding, and BART's decoder counts it."""
     arguments, config = forward_arguments(model), text_config(model)
-    if "attention_mask" not in arguments or keeps_state_in_modules(model):
+    if (
+        "attention_mask" not in arguments
+        or keeps_state_in_modules(model)
+        or adds_virtual_tokens(model)
+    ):
         return False
     names = ("max_position_embeddings", "max_target_positions")
     has_table = any(hasattr(config, name) for name in names) and context_length(model) is not None

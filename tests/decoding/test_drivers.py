@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from atom_fast import SamplingParams, generate
 from atom_fast._adapters import caches
 from atom_fast._adapters.drivers import driver_of
 from atom_fast._adapters.tokenizers import adapted
@@ -290,3 +291,38 @@ def test_the_limits_of_a_stateful_model():
     with pytest.raises(ValueError, match="Fading takes no padding"):
         driver.new_batch(takes_back=False).start([[1], [1, 2]], use_cache=True)
     assert adapted(types.SimpleNamespace(eos_token_id=7)).end_tokens(Fading()) == (7,)
+
+
+class PromptTuned(torch.nn.Module):
+    """Adds its virtual tokens in both methods, as PEFT does."""
+
+    active_peft_config = types.SimpleNamespace(is_prompt_learning=True)
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return self._modules["inner"] if name == "inner" else getattr(self.inner, name)
+
+    def get_base_model(self):
+        return self.inner
+
+    def prepare_inputs_for_generation(self, input_ids, **_):
+        return {"input_ids": torch.nn.functional.pad(input_ids, (2, 0), value=7)}
+
+    def forward(self, input_ids, **_):
+        return self.inner(**self.prepare_inputs_for_generation(input_ids))
+
+
+def test_virtual_tokens_are_added_once():
+    def tokens(model, prompts, **options):
+        greedy = SamplingParams(temperature=0)
+        answers = generate(model, None, prompts, greedy, max_new_tokens=6, **options)
+        return [answer.tokens for answer in answers]
+
+    model = tiny("llama")
+    tuned = tokens(PromptTuned(model), [[5, 6, 9], [4]])
+    assert tuned == tokens(model, [[7, 7, 5, 6, 9], [7, 7, 4]]) != tokens(model, [[5, 6, 9], [4]])
+    with pytest.raises(ValueError, match="virtual tokens"):
+        tokens(PromptTuned(model), [[5]], draft="lookup")
