@@ -34,6 +34,7 @@ class Atomizer(PickledByName):
         label: code for code, label in enumerate(LABELS) if code
     }
 
+    legacy_gen_labels: bool = False
     _native: "AtomStream"
 
     def __new__(cls, *_: Any, **__: Any) -> "Atomizer":
@@ -43,13 +44,18 @@ class Atomizer(PickledByName):
         return self
 
     def __init__(
-        self, max_span_bytes: int = 32, phase_period: float = 256.0, pack_mode: str = "linguistic"
+        self,
+        max_span_bytes: int = 32,
+        phase_period: float = 256.0,
+        pack_mode: str = "linguistic",
+        *,
+        legacy_gen_labels: bool = False,
     ) -> None:
         self._native.reset()
         self.max_span_bytes = max_span_bytes
         self.phase_period = phase_period
         self.pack_mode = pack_mode
-        self.legacy_gen_labels = False
+        self.legacy_gen_labels = legacy_gen_labels
 
     # Packets, one object each.
 
@@ -204,9 +210,10 @@ class Atomizer(PickledByName):
         vars(self).update(attributes, _native=self._native)
 
     def __repr__(self) -> str:
+        legacy = ", legacy_gen_labels=True" if self.legacy_gen_labels else ""
         return (
             f"{type(self).__name__}(max_span_bytes={self.max_span_bytes}, "
-            f"phase_period={self.phase_period}, pack_mode={self.pack_mode!r})"
+            f"phase_period={self.phase_period}, pack_mode={self.pack_mode!r}{legacy})"
         )
 
     # Attributes. Their values live in the extension.

@@ -181,12 +181,17 @@ class Atomizer:
     _last_soft_cut: int
 
     def __init__(
-        self, max_span_bytes: int = 32, phase_period: float = 256.0, pack_mode: str = "linguistic"
+        self,
+        max_span_bytes: int = 32,
+        phase_period: float = 256.0,
+        pack_mode: str = "linguistic",
+        *,
+        legacy_gen_labels: bool = False,
     ) -> None:
         self.max_span_bytes = max_span_bytes
         self.phase_period = phase_period
         self.pack_mode = pack_mode
-        self.legacy_gen_labels = False
+        self.legacy_gen_labels = legacy_gen_labels
         self.reset()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -67,6 +67,25 @@ def test_byte_tick_labels(kind):
 
 
 @both
+@pytest.mark.parametrize("duplicate", COPIERS)
+@pytest.mark.parametrize(("legacy", "label"), [(True, "punctuation"), (False, "max_span")])
+def test_legacy_gen_labels_as_a_keyword(kind, duplicate, legacy, label):
+    original = kind(1, legacy_gen_labels=legacy)
+    for atomizer in (original, duplicate(original)):
+        atomizer.reset()
+        atomizer.load_state_dict(kind(1, legacy_gen_labels=not legacy).state_dict())
+        assert atomizer.legacy_gen_labels is legacy
+        assert atomizer.packet_from_payload(b".").boundary == label
+
+
+def test_repr_names_legacy_gen_labels_only_when_set():
+    settings = "max_span_bytes=1, phase_period=256.0, pack_mode='linguistic'"
+    assert repr(Atomizer(1)) == f"Atomizer({settings})"
+    legacy = Atomizer(1, legacy_gen_labels=True)
+    assert repr(legacy) == f"Atomizer({settings}, legacy_gen_labels=True)"
+
+
+@both
 def test_whole_document_calls_leave_the_stream_alone(kind):
     atomizer = kind()
     atomizer.encode_bytes(b"one\ntw", flush=False)
