@@ -34,7 +34,6 @@ class Atomizer(PickledByName):
         label: code for code, label in enumerate(LABELS) if code
     }
 
-    legacy_gen_labels: bool = False
     _native: "AtomStream"
 
     def __new__(cls, *_: Any, **__: Any) -> "Atomizer":

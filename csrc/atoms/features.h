@@ -100,14 +100,15 @@ struct CountTables {
 
   CountTables();
 
-  float share[kLongest + 1][kLongest + 1];  // [n][count] is count / n.
+  // [n][count] is count / n. Each n starts a cache line.
+  alignas(64) float share[kLongest + 1][kLongest + 16];
   // count * log2(count) in kEntropyUnits. Integers add up to the same in any order, and cancel
   // exactly in a packet of one repeated byte.
   std::int64_t weight[kLongest + 1];
   std::int64_t weight_step[kLongest];  // weight[count + 1] - weight[count]
   // The first weight_steps in two parts, for lanes of 32 bits.
   static constexpr int kLowBits = 26;
-  std::uint32_t step_low[32], step_high[32];
+  alignas(64) std::uint32_t step_low[32], step_high[32];
   double entropy_scale[kLongest + 1];  // [n] is kEntropyUnit / (8 * n).
   float over_255[256], over_7[8], over_3[4];
 };

@@ -13,6 +13,12 @@ inline void clear(float* floats, std::size_t count) {
   for (std::size_t at = 0; at < count; at += kFloatLanes) store(floats + at, zeros);
 }
 
+// n * entropy = n log n - sum(count log count). Negated last, so that zero comes out as -0.
+inline float entropy_of(std::int64_t weight, std::size_t size) {
+  weight -= kCountTables.weight[size];
+  return -static_cast<float>(weight * kCountTables.entropy_scale[size]);
+}
+
 // Writes the share of each byte that occurs into zeroed `shares`, and returns the entropy column.
 // A byte's share is stored each time it is met, and the last store is the right one: that is
 // cheaper than 256 divisions, most of them of zero.
@@ -33,9 +39,7 @@ inline float histogram(Text packet, float* shares) {
     shares[byte] = share_of[count + 1];
     weight += kCountTables.weight_step[count];
   }
-  // n * entropy = n log n - sum(count log count). Negated last, so that zero comes out as -0.
-  weight -= kCountTables.weight[packet.size];
-  return -static_cast<float>(weight * kCountTables.entropy_scale[packet.size]);
+  return entropy_of(weight, packet.size);
 }
 
 // The shares summed by low nibble.
@@ -87,15 +91,17 @@ inline float similarity(const Context& nibbles, const Context& context) {
   return static_cast<float>((dot(nibbles, context) / std::sqrt(squares) + 1) / 2);
 }
 
+inline std::uint8_t level_of(Boundary code, bool has_punctuation, bool has_line_feed) {
+  const int for_punctuation = 1 + ((code == kPunctuation) | has_punctuation);
+  return for_punctuation | 3 * ((code == kNewline) | has_line_feed);
+}
+
 struct ClassCounts {
   std::size_t spaces = 0, digits = 0, letters = 0, punctuation = 0, below_32 = 0;
   std::size_t changes = 0;  // Adjacent bytes of different class.
   bool has_line_feed = false;
 
-  std::uint8_t level(Boundary code) const {
-    const int for_punctuation = 1 + ((code == kPunctuation) | (punctuation > 0));
-    return for_punctuation | 3 * ((code == kNewline) | has_line_feed);
-  }
+  std::uint8_t level(Boundary code) const { return level_of(code, punctuation, has_line_feed); }
 };
 
 // `text_end` says how far it is safe to read past the packet.

@@ -22,7 +22,7 @@ namespace {
 }  // namespace
 
 #ifdef ATOM_FAST_WIDE_ATOMS
-const Kernels kKernels = {segment_vectors, write_wide_rows, follow_contexts, write_ids,
+const Kernels kKernels = {segment_vectors, write_wide_rows, follow_wide_contexts, write_ids,
                           count_markers};
 #else
 const Kernels kKernels = {segment_vectors, write_rows, follow_contexts, write_ids, count_markers};

@@ -1,5 +1,11 @@
 // The byte classes of format.h for 64 bytes at once, from one table lookup. AVX-512 only.
 
+// Zero for bytes that are not ASCII, or not `inside`.
+inline __m512i look_up_ascii(const std::uint8_t* table, __m512i bytes, std::uint64_t inside = -1) {
+  return _mm512_maskz_permutex2var_epi8(inside & ~_mm512_movepi8_mask(bytes), load<__m512i>(table),
+                                        bytes, load<__m512i>(table + 64));
+}
+
 class WideClasses {
  public:
   enum Flag : std::uint8_t {
@@ -8,15 +14,11 @@ class WideClasses {
     kIsMark = 4,
     kIsDigit = 8,
     kIsLetter = 16,
-    kIsBelow32 = 32,
     kIsSpace = kIsNewline | kIsBlank,
     kIsBreak = kIsSpace | kIsMark,
   };
 
-  explicit WideClasses(__m512i bytes)
-      : flags_(_mm512_maskz_permutex2var_epi8(~_mm512_movepi8_mask(bytes),
-                                              load<__m512i>(&kFlags[0]), bytes,
-                                              load<__m512i>(&kFlags[64]))) {}
+  explicit WideClasses(__m512i bytes) : flags_(look_up_ascii(kFlags.data(), bytes)) {}
 
   // A bit for each byte that has any of the flags.
   std::uint64_t bits(std::uint8_t flags) const {
@@ -24,11 +26,12 @@ class WideClasses {
   }
 
  private:
-  static constexpr auto kFlags = byte_table([](std::uint8_t byte) constexpr -> std::uint8_t {
-    const ByteClass kind = kClassOf[byte];
-    return is_newline(byte) | is_blank(byte) << 1 | (kind == ByteClass::kPunctuation) << 2 |
-           (kind == ByteClass::kDigit) << 3 | (kind == ByteClass::kAlpha) << 4 | (byte < 32) << 5;
-  });
+  alignas(64) static constexpr auto kFlags =
+      byte_table([](std::uint8_t byte) constexpr -> std::uint8_t {
+        const ByteClass kind = kClassOf[byte];
+        return is_newline(byte) | is_blank(byte) << 1 | (kind == ByteClass::kPunctuation) << 2 |
+               (kind == ByteClass::kDigit) << 3 | (kind == ByteClass::kAlpha) << 4;
+      });
 
   __m512i flags_;
 };

@@ -4,23 +4,45 @@
 // A byte value's places are the AND of its two nibbles' lanes, so one population count gives 16
 // columns of the histogram. There is no loop over bytes, and each line of a row is stored once.
 
+//
+// Rows are made in batches, in three short loops. In one long loop, each packet's chain of
+// dependent steps would fill the processor's queues and keep the next packet waiting.
+
+// Transposes each 8 bytes as a matrix of bits: bit j of byte i becomes bit 7 - i of byte j.
+[[gnu::always_inline]] inline __m512i transpose_bits(__m512i bytes) {
+  __m512i transposed;
+  asm("vgf2p8affineqb $0, %2, %1, %0"
+      : "=v"(transposed)
+      : "v"(_mm512_set1_epi64(0x8040201008040201)), "v"(bytes));
+  return transposed;
+}
+
+// Place p of 32 is bit p ^ 7 of a lane, as transpose_bits leaves it.
 struct NibblePlaces {
   __m512i low, high;
 };
 
-// For the 32 places from `first` on.
+// For the first 32 places of a packet, or the second.
 [[gnu::always_inline]] inline NibblePlaces nibble_places(__m512i bytes, std::uint64_t inside,
-                                                         int first) {
-  const __m512i nibbles = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-  const __m256i half = first ? _mm512_extracti64x4_epi64(bytes, 1) : _mm512_castsi512_si256(bytes);
-  __m512i places[2] = {_mm512_set1_epi32(inside >> first), _mm512_set1_epi32(-1)};
-#pragma GCC unroll 8
-  for (int bit = 0; bit < 8; ++bit) {
-    const __m512i have_it = _mm512_set1_epi32(_mm256_movemask_epi8(half << (7 - bit)));
-    using Words = std::int32_t __attribute__((vector_size(64)));
-    places[bit / 4] &= have_it ^ __m512i((Words(nibbles) >> bit % 4 & 1) - 1);
-  }
-  return {places[0], places[1]};
+                                                         int half) {
+  // One copy of the bytes turns nibbles 0-7 into a bit each, and the other nibbles 8-15.
+  alignas(64) static constexpr auto kBitOf =
+      byte_table([](std::uint8_t at) constexpr -> std::uint8_t {
+        return at % 16 / 8 == at / 32 ? 1 << at % 8 : 0;
+      });
+  alignas(64) static constexpr auto kByNibble =
+      byte_table([](std::uint8_t at) constexpr -> std::uint8_t {
+        return at / 32 * 32 + at % 4 * 8 + at / 4 % 8;
+      });
+  const __m512i twice =
+      half ? _mm512_shuffle_i64x2(bytes, bytes, 0xEE) : _mm512_shuffle_i64x2(bytes, bytes, 0x44);
+  const auto places = [](__m512i nibbles, __mmask64 present) {
+    const __m512i bits =
+        _mm512_maskz_shuffle_epi8(present, load<__m512i>(&kBitOf), nibbles & _mm512_set1_epi8(15));
+    return _mm512_permutexvar_epi8(load<__m512i>(&kByNibble), transpose_bits(bits));
+  };
+  const std::uint64_t present = static_cast<std::uint32_t>(inside >> 32 * half);
+  return {places(twice, present << 32 | present), places(_mm512_srli_epi32(twice, 4), -1)};
 }
 
 // For 16 bytes, the places that hold the same byte.
@@ -34,38 +56,143 @@ struct NibblePlaces {
   return _mm512_permutex2var_epi32(load<__m512i>(table), indices, load<__m512i>(table + 64));
 }
 
+[[gnu::always_inline]] inline __m512 one_hot(unsigned lane) {
+  alignas(64) static constexpr auto kRows =
+      byte_table([](std::uint8_t at) constexpr -> float { return at / 16 == at % 16; });
+  return load<__m512>(&kRows[16 * lane]);
+}
+
+// A row on its way from one loop to the next.
+struct alignas(64) Draft {
+  // How to get the shares. A kUnusual packet has them from features.inl, and no `places`.
+  enum Shares { kUnusual, kOneByte, kAscii, kOneHalf, kTwoHalves };
+
+  NibblePlaces places[2];
+  __m512i weights;  // Parts of the entropy's weight: sums of step_low and step_high by turns.
+  __m512 nibbles, context;
+  float columns[kContextColumns - kLengthColumn];
+  Text packet;
+  Shares shares;
+
+  float& operator[](std::size_t column) { return columns[column - kLengthColumn]; }
+};
+
 // Sums the entropy's weight a byte at a time, by how often the byte came before. False if one
 // occurs more often than the tables of 32 allow for.
 template <int kHalves>
-[[gnu::always_inline]] inline bool sum_weight(__m512i bytes, std::uint64_t inside,
-                                              const NibblePlaces* places, std::int64_t& weight) {
-  const __m512i below_lane = _mm512_setr_epi32(0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 1023, 2047,
-                                               4095, 8191, 16383, 32767);
-  const __m512i earlier[2] = {below_lane,
-                              _mm512_slli_epi32(below_lane, 16) | _mm512_set1_epi32(0xFFFF)};
-  const __m128i quarters[4] = {_mm512_castsi512_si128(bytes), _mm512_extracti32x4_epi32(bytes, 1),
-                               _mm512_extracti32x4_epi32(bytes, 2),
-                               _mm512_extracti32x4_epi32(bytes, 3)};
+[[gnu::always_inline]] inline bool sum_weight(__m512i bytes, std::uint64_t inside, Draft& draft) {
+  alignas(64) static constexpr auto kEarlier = byte_table([](std::uint8_t place) constexpr {
+    std::uint32_t earlier = 0;
+    for (int other = 0; other < place % 32; ++other) earlier |= 1u << (other ^ 7);
+    return earlier;
+  });
+  alignas(64) static constexpr auto kCounting =
+      byte_table([](std::uint8_t place) constexpr -> std::uint32_t { return place; });
+  const NibblePlaces* places = draft.places;
   __m512i low{}, high{}, most{};
 #pragma GCC unroll 4
-  for (int quarter = 0; quarter < 2 * kHalves; ++quarter) {
-    const __m512i some = _mm512_cvtepu8_epi32(quarters[quarter]);
-    const __mmask16 present = inside >> 16 * quarter;
+  for (int first = 0; first < 32 * kHalves; first += 16) {
+    const __m512i some = _mm512_permutexvar_epi8(load<__m512i>(&kCounting[first]), bytes);
+    const __mmask16 present = inside >> first;
     __m512i before = _mm512_maskz_popcnt_epi32(
-        present, places_of(some, places[quarter / 2]) & earlier[quarter % 2]);
-    if (quarter >= 2) {
+        present, places_of(some, places[first / 32]) & load<__m512i>(&kEarlier[first]));
+    if (first >= 32) {
       before = _mm512_mask_add_epi32(before, present, before,
                                      _mm512_popcnt_epi32(places_of(some, places[0])));
     }
-    most = _mm512_max_epi32(most, before);
+    most = first ? _mm512_max_epi32(most, before) : before;
     low = _mm512_add_epi32(low, look_up(kCountTables.step_low, before));
     high = _mm512_add_epi32(high, look_up(kCountTables.step_high, before));
   }
   // Neither half's sum outgrows 32 bits, so they are added up side by side.
-  const std::uint64_t both = _mm512_reduce_add_epi64(
-      _mm512_add_epi32(_mm512_unpacklo_epi32(low, high), _mm512_unpackhi_epi32(low, high)));
-  weight = (both >> 32 << CountTables::kLowBits) + (both & UINT32_MAX);
+  draft.weights =
+      _mm512_add_epi32(_mm512_unpacklo_epi32(low, high), _mm512_unpackhi_epi32(low, high));
   return !_mm512_cmpgt_epi32_mask(most, _mm512_set1_epi32(30));
+}
+
+// Bits 1 to 5 are counted straight into their columns.
+enum ClassFlag : std::uint8_t {
+  kControl = 1,
+  kSpace = 2,
+  kDigit = 4,
+  kLetter = 8,
+  kMark = 16,
+  kBelow32 = 32,
+  kContinuation = 64,
+  kLineFeed = 128,
+};
+
+alignas(
+    64) constexpr auto kClassFlags = byte_table([](std::uint8_t byte) constexpr -> std::uint8_t {
+  constexpr std::uint8_t kOfClass[] = {kSpace, kDigit, kLetter, kControl, kMark, kContinuation, 0};
+  return kOfClass[int(kClassOf[byte])] | (byte < 32) * kBelow32 | (byte == '\n') * kLineFeed;
+});
+
+// As count_classes and write_class_shares, with scraps in the length and entropy columns. Returns
+// the level.
+[[gnu::always_inline]] inline std::uint8_t draft_class_shares(__m512i bytes, std::uint64_t inside,
+                                                              Boundary code, Draft& draft) {
+  alignas(64) static constexpr auto kNext =
+      byte_table([](std::uint8_t at) constexpr -> std::uint8_t { return at + 1; });
+  alignas(64) static constexpr auto kByFlag =
+      byte_table([](std::uint8_t at) constexpr -> std::uint8_t { return at % 8 * 8 + at / 8; });
+  const __m512i flags =
+      _mm512_mask_mov_epi8(look_up_ascii(kClassFlags.data(), bytes, inside),
+                           continuation_bits(bytes), _mm512_set1_epi8(kContinuation));
+  const __m512i counts =
+      _mm512_popcnt_epi64(_mm512_permutexvar_epi8(load<__m512i>(&kByFlag), transpose_bits(flags)));
+  const std::size_t size = draft.packet.size;
+  store(draft.columns, _mm512_cvtepi64_ps(counts) / static_cast<float>(static_cast<int>(size)));
+  const std::uint64_t changes =
+      _mm512_test_epi8_mask(flags ^ _mm512_permutexvar_epi8(load<__m512i>(&kNext), flags),
+                            _mm512_set1_epi8(0x7F ^ kBelow32));
+  draft[kClassChangeColumn] =
+      kCountTables.share[size - 1][__builtin_popcountll(changes & inside >> 1)];
+  const unsigned met = _mm512_test_epi64_mask(counts, counts);
+  return level_of(code, met & kMark, met & kLineFeed);
+}
+
+// Fills in what the shares and the entropy come from, and how.
+[[gnu::always_inline]] inline Draft::Shares draft_places(__m512i bytes, std::uint64_t inside,
+                                                         Draft& draft) {
+  const std::size_t size = draft.packet.size;
+  draft.places[0] = nibble_places(bytes, inside, 0);
+  if (size <= 32) {
+    if (unlikely(!sum_weight<1>(bytes, inside, draft))) return Draft::kUnusual;
+    return _mm512_movepi8_mask(bytes) ? Draft::kOneHalf : Draft::kAscii;
+  }
+  draft.places[1] = nibble_places(bytes, inside, 1);
+  return sum_weight<2>(bytes, inside, draft) && size <= 64 ? Draft::kTwoHalves : Draft::kUnusual;
+}
+
+// The first loop. It calls nothing, so its constants can stay in registers.
+[[gnu::noinline]] void draft_rows(const Packets packets, std::size_t first, std::size_t count,
+                                  Draft* __restrict drafts, std::uint8_t* __restrict levels) {
+  for (std::size_t index = first; index < first + count; ++index) {
+    Draft& draft = drafts[index - first];
+    const Text packet = draft.packet = packet_at(packets, index);
+    __builtin_prefetch(packet.bytes + 1024);
+    const Boundary code = packets.codes[index];
+    std::uint8_t level;
+    if (packet.size == 1) {
+      const std::uint8_t flags = kClassFlags[packet.bytes[0]];
+      draft.shares = Draft::kOneByte;
+      draft.weights = __m512i{};
+      store(draft.columns, _mm256_maskz_mov_ps(flags & ~kLineFeed, _mm256_set1_ps(1)));
+      level = level_of(code, flags & kMark, flags & kLineFeed);
+    } else {
+      const std::uint64_t inside = _bzhi_u64(-1, packet.size);
+      const __m512i bytes = _mm512_maskz_loadu_epi8(inside, packet.bytes);
+      draft.shares = draft_places(bytes, inside, draft);
+      if (unlikely(draft.shares == Draft::kUnusual)) continue;
+      level = draft_class_shares(bytes, inside, code, draft);
+    }
+    levels[index - first] = level;
+    draft[kFirstByteColumn] = kCountTables.over_255[packet.bytes[0]];
+    draft[kLastByteColumn] = kCountTables.over_255[packet.bytes[packet.size - 1]];
+    draft[kLevelColumn] = kCountTables.over_3[level];
+    draft[kBoundaryColumn] = kCountTables.over_7[code];
+  }
 }
 
 template <bool kStreamed>
@@ -76,11 +203,11 @@ template <bool kStreamed>
 // Writes the 256 shares, of which only the first kLines lines of 16 can be other than zero.
 // Returns their sums by low nibble.
 template <bool kStreamed, int kHalves, int kLines>
-[[gnu::always_inline]] inline __m512 write_shares(const NibblePlaces* places, std::size_t size,
-                                                  float* row) {
-  std::int32_t high[kHalves][16];
-  for (int half = 0; half < kHalves; ++half) store(high[half], places[half].high);
-  asm("" : "+m"(high));  // A broadcast from memory is free, and one from a register is not.
+[[gnu::always_inline]] inline __m512 write_lines(const Draft& draft, float* row) {
+  const float* share_of = kCountTables.share[draft.packet.size];
+  const __m512 few = load<__m512>(share_of), many = load<__m512>(share_of + 16);
+  __m512i low[kHalves];
+  for (int half = 0; half < kHalves; ++half) low[half] = draft.places[half].low;
   __m512 parts[4];
 #pragma GCC unroll 16
   for (int line = 0; line < 16; ++line) {
@@ -88,10 +215,11 @@ template <bool kStreamed, int kHalves, int kLines>
     if (line < kLines) {
       __m512i counts{};
       for (int half = 0; half < kHalves; ++half) {
-        counts = _mm512_add_epi32(
-            counts, _mm512_popcnt_epi32(places[half].low & _mm512_set1_epi32(high[half][line])));
+        const auto high =
+            load<std::int32_t>(reinterpret_cast<const char*>(&draft.places[half].high) + 4 * line);
+        counts = _mm512_add_epi32(counts, _mm512_popcnt_epi32(low[half] & _mm512_set1_epi32(high)));
       }
-      shares = __m512(look_up(kCountTables.share[size], counts));
+      shares = _mm512_permutex2var_ps(few, counts, many);
       parts[line % 4] = line < 4 ? shares : parts[line % 4] + shares;
     }
     store_line<kStreamed>(row + 16 * line, shares);
@@ -99,129 +227,57 @@ template <bool kStreamed, int kHalves, int kLines>
   return ((parts[0] + parts[1]) + parts[2]) + parts[3];
 }
 
-// As histogram and nibble_shares. False, with nothing written, if sum_weight refuses.
-template <bool kStreamed, int kHalves>
-[[gnu::always_inline]] inline bool wide_histogram(__m512i bytes, std::uint64_t inside,
-                                                  std::size_t size, float* row, float& entropy,
-                                                  __m512& nibbles) {
-  NibblePlaces places[kHalves];
-  for (int half = 0; half < kHalves; ++half) places[half] = nibble_places(bytes, inside, 32 * half);
-  std::int64_t weight;
-  if (unlikely(!sum_weight<kHalves>(bytes, inside, places, weight))) return false;
-  weight -= kCountTables.weight[size];
-  entropy = -static_cast<float>(weight * kCountTables.entropy_scale[size]);
-  nibbles = _mm512_movepi8_mask(bytes) ? write_shares<kStreamed, kHalves, 16>(places, size, row)
-                                       : write_shares<kStreamed, kHalves, 8>(places, size, row);
-  return true;
-}
-
-[[gnu::always_inline]] inline ClassCounts wide_class_counts(__m512i bytes, std::uint64_t inside) {
-  const WideClasses classes(bytes);
-  const auto count = [](std::uint64_t bits) -> std::size_t { return __builtin_popcountll(bits); };
-  const std::uint64_t space = classes.bits(WideClasses::kIsSpace);
-  const std::uint64_t digit = classes.bits(WideClasses::kIsDigit);
-  const std::uint64_t letter = classes.bits(WideClasses::kIsLetter);
-  const std::uint64_t mark = classes.bits(WideClasses::kIsMark);
-  const std::uint64_t low = classes.bits(WideClasses::kIsBelow32) & inside, control = low & ~space;
-  const std::uint64_t continuation = continuation_bits(bytes);
-  const std::uint64_t ones = space | letter | control, twos = digit | letter | continuation;
-  const std::uint64_t fours = mark | control | continuation;
-  const std::uint64_t changes = (ones ^ ones >> 1) | (twos ^ twos >> 1) | (fours ^ fours >> 1);
-  return {count(space),
-          count(digit),
-          count(letter),
-          count(mark),
-          count(low),
-          count(changes & inside >> 1),
-          _mm512_cmpeq_epi8_mask(bytes, _mm512_set1_epi8('\n')) != 0};
-}
-
-[[gnu::always_inline]] inline __m512 one_hot(unsigned lane) {
-  return _mm512_maskz_mov_ps(1 << lane, _mm512_set1_ps(1));
-}
-
-// What a row's last two lines wait for. They are written a batch at a time, which keeps the long
-// chain of a similarity, and the loads of freshly stored columns, out of the way of the next
-// packet.
-struct alignas(64) RowEnd {
-  float columns[kContextColumns - kLengthColumn];
-  Context nibbles;
-
-  float& operator[](std::size_t column) { return columns[column - kLengthColumn]; }
-};
-
-// Any packet, by way of features.inl.
+// As histogram and nibble_shares.
 template <bool kStreamed>
-[[gnu::noinline]] std::uint8_t start_any_row(Text packet, Boundary code, float* row, RowEnd& end) {
+[[gnu::always_inline]] inline __m512 write_shares(const Draft& draft, float* row) {
+  if (draft.shares == Draft::kAscii) return write_lines<kStreamed, 1, 8>(draft, row);
+  if (draft.shares == Draft::kOneHalf) return write_lines<kStreamed, 1, 16>(draft, row);
+  if (draft.shares == Draft::kTwoHalves) return write_lines<kStreamed, 2, 16>(draft, row);
+  if (draft.shares == Draft::kUnusual) return draft.nibbles;
+  const std::uint8_t byte = draft.packet.bytes[0];
+  static constexpr auto kSlidingOne = []() constexpr {
+    std::array<float, 511> floats{};
+    floats[255] = 1;
+    return floats;
+  }();
+#pragma GCC unroll 16
+  for (int line = 0; line < 16; ++line) {
+    store_line<kStreamed>(row + 16 * line, load<__m512>(&kSlidingOne[255 - byte + 16 * line]));
+  }
+  return one_hot(byte % 16);
+}
+
+// Writes the shares too. Returns the level.
+template <bool kStreamed>
+[[gnu::noinline]] std::uint8_t draft_unusual_row(Boundary code, float* row, Draft& draft) {
+  const Text packet = draft.packet;
   alignas(64) float staged[kContextColumns] = {};
   const std::uint8_t level = write_own_columns(packet, code, packet.bytes + packet.size, staged);
-  for (std::size_t at = 0; at < kLengthColumn; at += 16) {
+  for (std::size_t at = 0; at < kFirstNibbleColumns; at += 16) {
     store_line<kStreamed>(row + at, load<__m512>(staged + at));
   }
-  std::copy(staged + kLengthColumn, std::end(staged), end.columns);
-  end.nibbles = nibble_shares(packet, staged);
-  return level;
-}
-
-// As write_own_columns, but those from kLengthColumn on go to `end`.
-template <bool kStreamed>
-[[gnu::always_inline]] inline std::uint8_t start_row(Text packet, Boundary code, float* row,
-                                                     RowEnd& end) {
-  const std::size_t size = packet.size;
-  if (unlikely(size > 64)) return start_any_row<kStreamed>(packet, code, row, end);
-  const std::uint8_t first = packet.bytes[0], last = packet.bytes[size - 1];
-  __m512 nibbles;
-  ClassCounts counts;
-  if (size == 1) {
-    nibbles = one_hot(first % 16);
-#pragma GCC unroll 16
-    for (int line = 0; line < 16; ++line) {
-      store_line<kStreamed>(row + 16 * line, _mm512_maskz_mov_ps(-(first / 16 == line), nibbles));
-    }
-    end[kEntropyColumn] = -0.0f;
-    counts = count_classes({packet.bytes, 1}, nullptr);
-  } else {
-    const std::uint64_t inside = _bzhi_u64(-1, size);
-    const __m512i bytes = _mm512_maskz_loadu_epi8(inside, packet.bytes);
-    float& entropy = end[kEntropyColumn];
-    if (!(size <= 32 ? wide_histogram<kStreamed, 1>(bytes, inside, size, row, entropy, nibbles)
-                     : wide_histogram<kStreamed, 2>(bytes, inside, size, row, entropy, nibbles))) {
-      return start_any_row<kStreamed>(packet, code, row, end);
-    }
-    counts = wide_class_counts(bytes, inside);
-  }
-  store_line<kStreamed>(row + kFirstNibbleColumns, one_hot(first / 16));
-  store_line<kStreamed>(row + kLastNibbleColumns, one_hot(last / 16));
-  store(&end.nibbles, nibbles);
-  const float* share_of = kCountTables.share[size];
-  end[kShareColumns] = share_of[counts.spaces];
-  end[kShareColumns + 1] = share_of[counts.digits];
-  end[kShareColumns + 2] = share_of[counts.letters];
-  end[kShareColumns + 3] = share_of[counts.punctuation];
-  end[kShareColumns + 4] = share_of[counts.below_32];
-  end[kClassChangeColumn] = kCountTables.share[size - (size > 1)][counts.changes];
-  end[kFirstByteColumn] = kCountTables.over_255[first];
-  end[kLastByteColumn] = kCountTables.over_255[last];
-  const std::uint8_t level = counts.level(code);
-  end[kLevelColumn] = kCountTables.over_3[level];
-  end[kBoundaryColumn] = kCountTables.over_7[code];
+  std::copy(staged + kLengthColumn, std::end(staged), draft.columns);
+  store(&draft.nibbles, nibble_shares(packet, staged));
+  draft.weights = __m512i{};
   return level;
 }
 
 constexpr std::size_t kRowBatch = 8;
 
-// Lane i is the sum of parts[i], whose halves are a dot product's two vectors of four sums.
-[[gnu::always_inline]] inline __m512d finish_dots(const __m512d* parts) {
+// Lane i is the sum of the lanes of parts[i], in the order of dot if they are from WideDoubles.
+template <typename Vector>
+[[gnu::always_inline]] inline Vector sum_each(const Vector* parts) {
   __m512d fours[4], twos[2];
+  const auto add = [](__m512d a, __m512d b) { return __m512d(Vector(a) + Vector(b)); };
   for (int i = 0; i < 4; ++i) {
-    const __m512d a = parts[i % 2 + i / 2 * 4], b = parts[i % 2 + i / 2 * 4 + 2];
-    fours[i] = _mm512_shuffle_f64x2(a, b, 0x44) + _mm512_shuffle_f64x2(a, b, 0xEE);
+    const __m512d a = __m512d(parts[i % 2 + i / 2 * 4]), b = __m512d(parts[i % 2 + i / 2 * 4 + 2]);
+    fours[i] = add(_mm512_shuffle_f64x2(a, b, 0x44), _mm512_shuffle_f64x2(a, b, 0xEE));
   }
   for (int i = 0; i < 2; ++i) {
     const __m512d a = fours[i], b = fours[i + 2];
-    twos[i] = _mm512_shuffle_f64x2(a, b, 0x88) + _mm512_shuffle_f64x2(a, b, 0xDD);
+    twos[i] = add(_mm512_shuffle_f64x2(a, b, 0x88), _mm512_shuffle_f64x2(a, b, 0xDD));
   }
-  return _mm512_unpacklo_pd(twos[0], twos[1]) + _mm512_unpackhi_pd(twos[0], twos[1]);
+  return Vector(add(_mm512_unpacklo_pd(twos[0], twos[1]), _mm512_unpackhi_pd(twos[0], twos[1])));
 }
 
 // Sixteen floats as doubles, paired so that adding the two vectors adds them in dot's order.
@@ -246,35 +302,55 @@ struct WideDoubles {
   return _mm512_mask_mul_ps(context, moving, context, _mm512_set1_ps(0.85f)) + 0.15f * nibbles;
 }
 
-// As write_context_columns, for up to kRowBatch rows. Returns the context after them.
+// The second loop's share: every line but that of draft.columns. Returns the next context.
 template <bool kStreamed>
-[[gnu::always_inline]] inline __m512 finish_rows(const RowEnd* ends, std::size_t count,
-                                                 __m512 context, float* rows) {
+[[gnu::always_inline]] inline __m512 write_row(Draft& draft, __m512 context, float* row) {
+  const Text packet = draft.packet;
+  const __m512 nibbles = write_shares<kStreamed>(draft, row);
+  store_line<kStreamed>(row + kFirstNibbleColumns, one_hot(packet.bytes[0] / 16));
+  store_line<kStreamed>(row + kLastNibbleColumns, one_hot(packet.bytes[packet.size - 1] / 16));
+  store_line<kStreamed>(row + kContextColumns, context);
+  draft.nibbles = nibbles;
+  draft.context = context;
+  return next_context(context, nibbles);
+}
+
+[[gnu::always_inline]] inline __m512 with_column(__m512 line, FeatureColumn column, float value) {
+  return _mm512_mask_mov_ps(line, 1 << column % 16, _mm512_set1_ps(value));
+}
+
+// The third loop. Entropies and similarities are sums across lanes, which cost least for kRowBatch
+// rows at once.
+template <bool kStreamed>
+[[gnu::always_inline]] inline void finish_rows(const Draft* drafts, std::size_t count,
+                                               float* rows) {
+  using Words = std::uint64_t __attribute__((vector_size(64)));
   __m512d nibble_squares[kRowBatch], context_squares[kRowBatch], products[kRowBatch];
+  Words weights[kRowBatch];
 #pragma GCC unroll 8
   for (std::size_t index = 0; index < kRowBatch; ++index) {
-    nibble_squares[index] = context_squares[index] = products[index] = __m512d{};
-    if (index >= count) continue;
-    const __m512 nibbles = load<__m512>(&ends[index].nibbles);
-    const WideDoubles own(nibbles), met(context);
+    const Draft& draft = drafts[std::min(index, count - 1)];
+    const WideDoubles own(draft.nibbles), met(draft.context);
     nibble_squares[index] = own.times(own);
     context_squares[index] = met.times(met);
     products[index] = own.times(met);
-    store_line<kStreamed>(rows + index * kFeatureDim + kContextColumns, context);
-    context = next_context(context, nibbles);
+    weights[index] = Words(draft.weights);
   }
-  const __m512d squares = finish_dots(nibble_squares) * finish_dots(context_squares);
+  const __m512d squares = sum_each(nibble_squares) * sum_each(context_squares);
   const __mmask8 defined = _mm512_cmp_pd_mask(squares, _mm512_set1_pd(1e-24), _CMP_GT_OQ);
-  const __m512d cosines =
-      _mm512_maskz_div_pd(defined, finish_dots(products), _mm512_sqrt_pd(squares));
+  const __m512d cosines = _mm512_maskz_div_pd(defined, sum_each(products), _mm512_sqrt_pd(squares));
   const __m256 similarities = _mm512_cvtpd_ps((cosines + 1) / 2);
+  const Words both = sum_each(weights);
+  const Words weight = (both >> 32 << CountTables::kLowBits) + (both & UINT32_MAX);
   for (std::size_t index = 0; index < count; ++index) {
+    const Draft& draft = drafts[index];
+    __m512 line = load<__m512>(draft.columns);
+    if (draft.shares != Draft::kUnusual) {
+      line = with_column(line, kEntropyColumn, entropy_of(weight[index], draft.packet.size));
+    }
     store_line<kStreamed>(rows + index * kFeatureDim + kLengthColumn,
-                          _mm512_mask_mov_ps(load<__m512>(ends[index].columns),
-                                             1 << (kSimilarityColumn - kLengthColumn),
-                                             _mm512_set1_ps(similarities[index])));
+                          with_column(line, kSimilarityColumn, similarities[index]));
   }
-  return context;
 }
 
 template <bool kStreamed>
@@ -284,22 +360,31 @@ void write_batches(const Settings& settings, const Packets& packets, const Phase
   __m512 context = load<__m512>(&memory.context);
   std::int64_t length = memory.previous_length;
   float relative_length = static_cast<float>(length / max_span);
-  RowEnd ends[kRowBatch];
+  Draft drafts[kRowBatch];
   for (std::size_t first = 0; first < packets.count; first += kRowBatch) {
     const std::size_t count = std::min(kRowBatch, packets.count - first);
+    __builtin_prefetch(packets.ends + first + 64);
+    __builtin_prefetch(packets.codes + first + 128);
+    draft_rows(packets, first, count, drafts, levels + first);
     for (std::size_t index = first; index < first + count; ++index) {
-      const Text packet = packet_at(packets, index);
       float* row = rows + index * kFeatureDim;
-      RowEnd& end = ends[index - first];
-      if (!kStreamed && index + kLookAhead < packets.count)
-        prefetch_row(row + kLookAhead * kFeatureDim);
-      levels[index] = start_row<kStreamed>(packet, packets.codes[index], row, end);
-      store(&end[kSineColumn], phases.wave(packets.position + (packet.bytes - packets.text.bytes)));
-      end[kPreviousLengthColumn] = relative_length;
+      Draft& draft = drafts[index - first];
+      const Text packet = draft.packet;
+      if (!kStreamed && index + kRowBatch < packets.count)
+        prefetch_row(row + kRowBatch * kFeatureDim);
+      if (unlikely(draft.shares == Draft::kUnusual)) {
+        levels[index] = draft_unusual_row<kStreamed>(packets.codes[index], row, draft);
+      }
+      store(&draft[kSineColumn],
+            phases.wave(packets.position + (packet.bytes - packets.text.bytes)));
+      draft[kPreviousLengthColumn] = relative_length;
       length = packet.size;
-      end[kLengthColumn] = relative_length = static_cast<float>(length / max_span);
+      draft[kLengthColumn] = relative_length = static_cast<float>(length / max_span);
     }
-    context = finish_rows<kStreamed>(ends, count, context, rows + first * kFeatureDim);
+    for (std::size_t index = first; index < first + count; ++index) {
+      context = write_row<kStreamed>(drafts[index - first], context, rows + index * kFeatureDim);
+    }
+    finish_rows<kStreamed>(drafts, count, rows + first * kFeatureDim);
   }
   store(&memory.context, context);
   memory.previous_length = length;
@@ -312,4 +397,34 @@ void write_wide_rows(const Settings& settings, const Packets& packets, const Pha
   }
   write_batches<true>(settings, packets, phases, memory, rows, levels);
   _mm_sfence();
+}
+
+void follow_wide_contexts(const Packets& packets, Memory& memory, Context* contexts,
+                          std::uint8_t* levels) {
+  // A few packets, or single bytes, are quicker without drafts.
+  if (packets.count < kRowBatch ||
+      std::size_t(packets.ends[packets.count - 1]) < 2 * packets.count) {
+    return follow_contexts(packets, memory, contexts, levels);
+  }
+  __m512 context = load<__m512>(&memory.context);
+  Draft drafts[kRowBatch];
+  std::uint8_t some_levels[kRowBatch];
+  alignas(64) float row[256];
+  for (std::size_t first = 0; first < packets.count; first += kRowBatch) {
+    const std::size_t count = std::min(kRowBatch, packets.count - first);
+    draft_rows(packets, first, count, drafts, some_levels);
+    for (std::size_t index = 0; index < count; ++index) {
+      Draft& draft = drafts[index];
+      if (unlikely(draft.shares == Draft::kUnusual)) {
+        some_levels[index] = draft_unusual_row<false>(packets.codes[first + index], row, draft);
+      }
+      if (contexts) {
+        store(&contexts[first + index], context);
+        levels[first + index] = some_levels[index];
+      }
+      context = next_context(context, write_shares<false>(draft, row));
+    }
+    memory.previous_length = drafts[count - 1].packet.size;
+  }
+  store(&memory.context, context);
 }
