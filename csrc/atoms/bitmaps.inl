@@ -53,12 +53,13 @@ struct Block {
     bytes = from;
     size = count;
 #ifdef ATOM_FAST_WIDE_ATOMS
-    PairFinder pairs;
+    WideClasses before(__m512i{});
     for (std::size_t at = 0; at < count; at += 64) {
       __builtin_prefetch(from + at + 2048);
       const WideClasses classes(load_word(from + at, count - at));
       store(newline.bits + at / 8, classes.bits(WideClasses::kIsNewline));
-      store(reason.bits + at / 8, classes.bits(WideClasses::kIsBreak) | pairs.next(classes));
+      store(reason.bits + at / 8, classes.reasons(before));
+      before = classes;
     }
 #else
     Bytes signs_before{};

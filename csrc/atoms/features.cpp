@@ -33,12 +33,29 @@ class KeepDenormals {
   std::uint64_t saved_;
 };
 
+// Calls with few packets share one table, made once they have asked for enough phases to repay it.
+const Phases& kept_phases(double period, std::size_t lookups) {
+  thread_local struct {
+    Phases phases{1};
+    std::size_t lookups = 0;
+  } kept;
+  if (kept.phases.period() != period) kept = {Phases(period)};
+  kept.phases.tabulate_for(kept.lookups += lookups);
+  return kept.phases;
+}
+
+constexpr double kLongestKeptPeriod = 65536;
+
 }  // namespace
 
 void write_features(const Settings& settings, const Packets& packets, Memory& memory, float* rows,
                     std::uint8_t* levels) {
-  const Phases phases(settings.phase_period, packets.count);
-  write_features(settings, packets, phases, memory, rows, levels);
+  const double period = settings.phase_period;
+  if (period <= kLongestKeptPeriod) {
+    write_features(settings, packets, kept_phases(period, packets.count), memory, rows, levels);
+  } else {
+    write_features(settings, packets, Phases(period, packets.count), memory, rows, levels);
+  }
 }
 
 void write_features(const Settings& settings, const Packets& packets, const Phases& phases,
@@ -56,7 +73,11 @@ void follow_context(const Packets& packets, Memory& memory, Context* contexts,
 Phases::Phases(double period, std::size_t lookups)
     : period_(period),
       whole_period_(period < kExactInDouble && period == std::floor(period) ? period : 0) {
-  if (whole_period_ > lookups / 2) return;
+  tabulate_for(lookups);
+}
+
+void Phases::tabulate_for(std::size_t lookups) {
+  if (!waves_.empty() || whole_period_ > lookups / 2) return;
   waves_.resize(whole_period_);
   for (std::size_t position = 0; position < whole_period_; ++position) {
     waves_[position] = compute_wave(position);

@@ -64,9 +64,12 @@ class Phases {
     float sine, cosine;
   };
 
-  // Tabulates a whole period if that is less work than `lookups` calls of wave().
   explicit Phases(double period, std::size_t lookups = 0);
 
+  // Tabulates a whole period if that is less work than `lookups` calls of wave().
+  void tabulate_for(std::size_t lookups);
+
+  double period() const { return period_; }
   double angle(std::int64_t position) const;
 
   Wave wave(std::int64_t position) const {

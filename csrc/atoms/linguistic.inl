@@ -195,6 +195,8 @@ class LinguisticWalk {
     std::size_t count = 0;
     Ending first{0}, second{middle};
     for (; first.end < middle && second.end < limit; ++count) {
+      // The next block arrives while this loop has no other use for memory.
+      __builtin_prefetch(block_.bytes + kBlockBytes + 2 * first.end, 0, 2);
       Ending next;
       if (!finder.find(block_, second.end, next) || !finder.find(block_, first.end, first)) break;
       second = next;

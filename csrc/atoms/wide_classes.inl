@@ -14,6 +14,9 @@ class WideClasses {
     kIsMark = 4,
     kIsDigit = 8,
     kIsLetter = 16,
+    // What would make a letter-digit pair if it came next.
+    kWantsDigit = kIsDigit << 2,
+    kWantsLetter = kIsLetter << 2,
     kIsSpace = kIsNewline | kIsBlank,
     kIsBreak = kIsSpace | kIsMark,
   };
@@ -25,12 +28,23 @@ class WideClasses {
     return _mm512_test_epi8_mask(flags_, _mm512_set1_epi8(flags));
   }
 
+  // A bit for each break, and for the second byte of each letter-digit pair.
+  std::uint64_t reasons(const WideClasses& before) const {
+    alignas(64) static constexpr auto kOneBack =
+        byte_table([](std::uint8_t at) constexpr -> std::uint8_t { return at + 63; });
+    const __m512i previous =
+        _mm512_permutex2var_epi8(before.flags_, load<__m512i>(&kOneBack), flags_);
+    const __m512i wanted = _mm512_srli_epi32(previous, 2) & _mm512_set1_epi8(kIsDigit | kIsLetter);
+    return _mm512_test_epi8_mask(flags_, wanted | _mm512_set1_epi8(kIsBreak));
+  }
+
  private:
   alignas(64) static constexpr auto kFlags =
       byte_table([](std::uint8_t byte) constexpr -> std::uint8_t {
         const ByteClass kind = kClassOf[byte];
         return is_newline(byte) | is_blank(byte) << 1 | (kind == ByteClass::kPunctuation) << 2 |
-               (kind == ByteClass::kDigit) << 3 | (kind == ByteClass::kAlpha) << 4;
+               (kind == ByteClass::kDigit) * (kIsDigit | kWantsLetter) |
+               (kind == ByteClass::kAlpha) * (kIsLetter | kWantsDigit);
       });
 
   __m512i flags_;

@@ -10,7 +10,7 @@
 
 // Transposes each 8 bytes as a matrix of bits: bit j of byte i becomes bit 7 - i of byte j.
 [[gnu::always_inline]] inline __m512i transpose_bits(__m512i bytes) {
-  __m512i transposed;
+  __m512i transposed;  // GFNI is not among the target's features, so its intrinsic is out of reach.
   asm("vgf2p8affineqb $0, %2, %1, %0"
       : "=v"(transposed)
       : "v"(_mm512_set1_epi64(0x8040201008040201)), "v"(bytes));
@@ -235,16 +235,12 @@ template <bool kStreamed>
   if (draft.shares == Draft::kTwoHalves) return write_lines<kStreamed, 2, 16>(draft, row);
   if (draft.shares == Draft::kUnusual) return draft.nibbles;
   const std::uint8_t byte = draft.packet.bytes[0];
-  static constexpr auto kSlidingOne = []() constexpr {
-    std::array<float, 511> floats{};
-    floats[255] = 1;
-    return floats;
-  }();
+  const __m512 nibbles = one_hot(byte % 16);
 #pragma GCC unroll 16
   for (int line = 0; line < 16; ++line) {
-    store_line<kStreamed>(row + 16 * line, load<__m512>(&kSlidingOne[255 - byte + 16 * line]));
+    store_line<kStreamed>(row + 16 * line, _mm512_maskz_mov_ps(-(byte / 16 == line), nibbles));
   }
-  return one_hot(byte % 16);
+  return nibbles;
 }
 
 // Writes the shares too. Returns the level.
@@ -329,7 +325,10 @@ template <bool kStreamed>
   Words weights[kRowBatch];
 #pragma GCC unroll 8
   for (std::size_t index = 0; index < kRowBatch; ++index) {
-    const Draft& draft = drafts[std::min(index, count - 1)];
+    nibble_squares[index] = context_squares[index] = products[index] = __m512d{};
+    weights[index] = Words{};
+    if (index >= count) continue;
+    const Draft& draft = drafts[index];
     const WideDoubles own(draft.nibbles), met(draft.context);
     nibble_squares[index] = own.times(own);
     context_squares[index] = met.times(met);
@@ -370,8 +369,8 @@ void write_batches(const Settings& settings, const Packets& packets, const Phase
       float* row = rows + index * kFeatureDim;
       Draft& draft = drafts[index - first];
       const Text packet = draft.packet;
-      if (!kStreamed && index + kRowBatch < packets.count)
-        prefetch_row(row + kRowBatch * kFeatureDim);
+      if (!kStreamed && index + kLookAhead < packets.count)
+        prefetch_row(row + kLookAhead * kFeatureDim);
       if (unlikely(draft.shares == Draft::kUnusual)) {
         levels[index] = draft_unusual_row<kStreamed>(packets.codes[index], row, draft);
       }
@@ -380,9 +379,7 @@ void write_batches(const Settings& settings, const Packets& packets, const Phase
       draft[kPreviousLengthColumn] = relative_length;
       length = packet.size;
       draft[kLengthColumn] = relative_length = static_cast<float>(length / max_span);
-    }
-    for (std::size_t index = first; index < first + count; ++index) {
-      context = write_row<kStreamed>(drafts[index - first], context, rows + index * kFeatureDim);
+      context = write_row<kStreamed>(draft, context, row);
     }
     finish_rows<kStreamed>(drafts, count, rows + first * kFeatureDim);
   }

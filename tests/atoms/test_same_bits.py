@@ -117,3 +117,15 @@ def test_flush_to_zero_changes_nothing(isa):
     assert still_flushing
     assert_same_bits(bulk, expected)
     assert_same_bits(torch.stack(lazy), expected)
+
+
+def test_phases_do_not_depend_on_the_calls_before():
+    """Short calls share a table of phases, which must follow the period of each."""
+    text = b"0123456789" * 10
+    for period in (7.0, 8.0, 7.5, 7.0, 65536.0, 65537.0, 8.0):
+        atomizer = Atomizer(1, period)
+        rows = torch.stack([packet.features for packet in atomizer.encode_bytes(text)])
+        angles = torch.arange(len(text), dtype=torch.float64) % period * 2 * torch.pi / period
+        waves = torch.stack([angles.sin(), angles.cos()], dim=1)
+        assert (rows[:, 298:300] - waves).abs().max() < 1e-7
+        assert torch.equal(atomizer.atomize(text).features, rows)

@@ -187,11 +187,16 @@ std::vector<Packet> atomize(const atoms::Settings& settings, const Bytes& text, 
     at += size;
     const bool flush = at == text.size();
     atoms::Stream skipping = stream;
-    skipping.feed({chunk.data(), size}, false, flush, {atoms::Request::kContexts});
+    const auto skipped =
+        skipping.feed({chunk.data(), size}, false, flush, {atoms::Request::kContexts});
     const auto fed = stream.feed({chunk.data(), size}, false, flush, {atoms::Request::kFeatures});
     if (*skipping.context != *stream.context) return {};
     for (std::size_t index = 0; index < fed.cuts.count; ++index) {
       const float* row = &fed.features[index * 320];
+      if (skipped.levels[index] != fed.levels[index] ||
+          std::memcmp(&skipped.contexts[index], row + 304, sizeof(atoms::Context))) {
+        return {};
+      }
       packets.push_back(
           {fed.cuts.ends[index], fed.cuts.codes[index], fed.levels[index], {row, row + 320}});
     }
