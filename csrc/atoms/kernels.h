@@ -38,10 +38,7 @@ extern const Kernels kKernels;
 
 inline const Kernels& kernels() {
 #ifdef ATOM_FAST_X86
-  // Every processor with that set has GFNI too, unless a virtual machine hides it.
-  if (simd::active_isa() >= simd::Isa::kAvx512 && __builtin_cpu_supports("gfni")) {
-    return avx512::kKernels;
-  }
+  if (simd::active_isa() >= simd::Isa::kAvx512) return avx512::kKernels;
   if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::kKernels;
 #endif
   return baseline::kKernels;

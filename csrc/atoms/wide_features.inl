@@ -10,11 +10,7 @@
 
 // Transposes each 8 bytes as a matrix of bits: bit j of byte i becomes bit 7 - i of byte j.
 [[gnu::always_inline]] inline __m512i transpose_bits(__m512i bytes) {
-  __m512i transposed;  // GFNI is not among the target's features, so its intrinsic is out of reach.
-  asm("vgf2p8affineqb $0, %2, %1, %0"
-      : "=v"(transposed)
-      : "v"(_mm512_set1_epi64(0x8040201008040201)), "v"(bytes));
-  return transposed;
+  return _mm512_gf2p8affine_epi64_epi8(_mm512_set1_epi64(0x8040201008040201), bytes, 0);
 }
 
 // Place p of 32 is bit p ^ 7 of a lane, as transpose_bits leaves it.

@@ -33,7 +33,7 @@
 // clang-format off: each list must stay one string literal.
 #define ATOM_FAST_BEGIN_AVX2 ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt")
 #define ATOM_FAST_BEGIN_AVX512 \
-  ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2,avx512vpopcntdq")
+  ATOM_FAST_BEGIN_TARGET("avx2,bmi,bmi2,f16c,fma,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2,avx512vpopcntdq,gfni")
 // clang-format on
 #elif defined(__aarch64__)
 #define ATOM_FAST_NEON 1
@@ -45,7 +45,7 @@
 namespace atom_fast::simd {
 
 // The baseline is SSE2 on x86-64 and NEON on Arm. Each set includes those before it. AVX-512 is
-// that of Ice Lake and Zen 4, with VNNI and VBMI2: earlier processors slow their clock to run it.
+// that of Ice Lake and Zen 4, with VNNI, VBMI2 and GFNI: earlier ones slow their clock to run it.
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 
 Isa active_isa();
