@@ -165,12 +165,16 @@ class _Chooser:
         for pool in (allowed[~np.isin(allowed, window + cycle)], allowed):
             token = self._uniform(pool)
             # Drawn again, and not left out of the pool, whose size every seeded escape depends on.
-            if token is not None and token == self._unnamed_eos:
-                token = self._uniform(pool[pool != token])
+            while token is not None and self._is_unfit(token):
+                pool = pool[pool != token]
+                token = self._uniform(pool)
             if token is not None:
                 self._sampler.accept([token])
                 return self._record(token)
         return None
+
+    def _is_unfit(self, escape: int) -> bool:
+        return escape == self._unnamed_eos or self._rules.is_dead_end(escape)
 
     def _uniform(self, pool: NDArray[np.int64]) -> int | None:
         if not len(pool):

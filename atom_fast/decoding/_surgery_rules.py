@@ -65,6 +65,15 @@ class Rules:
             allowed[: len(self._texts)] &= self._bytes_owed[:size] <= steps_after
         return allowed
 
+    def is_dead_end(self, token: int) -> bool:
+        """Whether the ranges forbid all that the grammar allows after `token`."""
+        if self._matcher is None or not len(self._ranges):
+            return False
+        after = self._matcher.fork()
+        after.accept(token)
+        following = unpack_bits(after.bitmask().numpy(), len(self._unmasked))
+        return not (after.can_stop or (following & self._unmasked).any())
+
     def accept(self, token: int) -> None:
         if self._matcher is not None:
             self._matcher.accept(token)

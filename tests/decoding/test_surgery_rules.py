@@ -168,3 +168,15 @@ def test_a_bad_rule_is_named_before_the_engine_is_touched(name, value, error):
     with pytest.raises(error, match=name):
         run(engine, **{name: value})
     assert not engine.calls
+
+
+@pytest.mark.parametrize("ranges", [[(0, 31), (127, 159)], [(128, 191)]], ids=str)
+def test_an_escape_starts_no_character_that_the_ranges_cannot_finish(ranges):
+    logits = torch.full((266,), -math.inf)
+    logits[97:123] = 0
+    tokenizer, options = AtomTokenizer(), {"grammar": "root ::= .*", "mask_ranges": ranges}
+    for seed in range(10):
+        text, ids = generate_with_surgery(
+            Recorder(logits), tokenizer, "a", seed=seed, escape_every=1, **options
+        )
+        assert bytes(ids) == text.encode()
