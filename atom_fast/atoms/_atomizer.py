@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 
 from atom_fast import _native
+from atom_fast._base.arguments import optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast.atoms import _inputs
 from atom_fast.atoms._batch import AtomBatch, Spans
@@ -54,7 +55,7 @@ class Atomizer(PickledByName):
         self.max_span_bytes = max_span_bytes
         self.phase_period = phase_period
         self.pack_mode = pack_mode
-        self.legacy_gen_labels = legacy_gen_labels
+        self.legacy_gen_labels = optional_flag("legacy_gen_labels", legacy_gen_labels, False)
 
     # Packets, one object each.
 

@@ -19,6 +19,8 @@ from atom_fast.corpus._problems import CorpusError
 
 _UNFINISHED = ".unfinished"
 _JOB_NAME = "job.json"
+# There while the folder may hold only some of a corpus's shards. It outlives a discarded job.
+_INCOMPLETE = ".incomplete"
 _WORK_FORMAT = 2
 
 # What the shards' bytes depend on: "settings" and "inputs". Unfinished work goes by "resumable", a
@@ -42,6 +44,7 @@ class Folder:
     def publish(self, manifest: Manifest) -> None:
         names = [shard.file for shard in manifest.shards]
         waiting = [name for name in names if self.waiting_shard(name).exists()]
+        (self.out / _INCOMPLETE).touch()
         (self.out / MANIFEST_NAME).unlink(missing_ok=True)
         _sync(self.out)
         for stale in set(_shard_names(self.out)) - (set(names) - set(waiting)):
@@ -136,13 +139,15 @@ def start_or_resume(out: Path, job: Job, division: str) -> Folder:
 
 
 def is_unfinished(out: Path) -> bool:
-    return (out / _UNFINISHED / _JOB_NAME).exists()
+    return (out / _UNFINISHED / _JOB_NAME).exists() or (out / _INCOMPLETE).exists()
 
 
 def discard_work(out: Path) -> None:
     # With this gone first, what a kill leaves of the rest is never trusted.
     (out / _UNFINISHED / _JOB_NAME).unlink(missing_ok=True)
     shutil.rmtree(out / _UNFINISHED, ignore_errors=True)
+    if (out / MANIFEST_NAME).exists():
+        (out / _INCOMPLETE).unlink(missing_ok=True)
 
 
 def _change(saved: Job, job: Job) -> str | None:

@@ -112,7 +112,7 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
             return f"the state's version is {saved}, and this release reads {ours!r}"
         if name not in ("ids", "fingerprint"):
             return f"the state was saved with {name}={saved}, but here {name}={ours!r}"
-        has = f"{ours} ids, not {saved}" if name == "ids" else "another fingerprint"
+        has = f"{ours} ids, not {saved}" if name == "ids" else "other ids, shards or hashes"
         split = f"the {self._layout['split']} split of {self._folder}"
         return f"the state is of another corpus: {split} has {has}"
 

@@ -23,6 +23,7 @@ from atom_fast.corpus._problems import CorpusError
 # Each map holds a file descriptor, and macOS allows a process 256 of them.
 _OPEN_SHARDS = 64
 _SAMPLES, _SAMPLE_IDS = 64, 4096
+_BARE_NAME = re.compile(r"[^.].*\.i16", re.IGNORECASE | re.DOTALL)
 _SPLITS_BY_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
@@ -73,8 +74,8 @@ class MappedIds:
 def find_split(folder: Path, split: str) -> Split:
     if split not in ("train", "val"):
         raise ValueError(f"split must be 'train' or 'val', not {split!r}")
-    if not _has_our_manifest(folder) and (names := _bare_names(folder)):
-        return Split(_bare_shards(folder, names, split), None)
+    if not _has_our_manifest(folder):
+        return Split(_bare_shards(folder, _bare_names(folder), split), None)
 
     listed = [shard for shard in Manifest.read(folder).shards if shard.split == split]
     if not listed:
@@ -100,11 +101,15 @@ def _has_our_manifest(folder: Path) -> bool:
 
 
 def _bare_names(folder: Path) -> list[str]:
-    # A build that was killed as it moved its shards out has left only some of them.
-    if not folder.is_dir() or is_unfinished(folder):
-        return []
-    names = (name for name in os.listdir(folder) if not name.startswith("."))
-    return sorted((name for name in names if name.lower().endswith(".i16")), key=_by_number)
+    if not folder.is_dir():
+        cause = "it is not a folder" if folder.exists() else "there is no such folder"
+    elif is_unfinished(folder):
+        cause = "its build was cut short, and must be run again"
+    elif names := [name for name in os.listdir(folder) if _BARE_NAME.fullmatch(name)]:
+        return sorted(names, key=_by_number)
+    else:
+        cause = f"there is no {MANIFEST_NAME} of ours and no .i16 file directly in it"
+    raise CorpusError(printable(f"{folder} holds no finished corpus: {cause}"))
 
 
 def _by_number(name: str) -> tuple[list[str | int], str]:
@@ -112,17 +117,29 @@ def _by_number(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
-def _split_named(name: str) -> str | None:
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLITS_BY_WORD[word] for word in words if word in _SPLITS_BY_WORD), None)
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall("[a-z]+", name.lower()))
+
+
+def _split_of(path: Path) -> str | None:
+    splits = {_SPLITS_BY_WORD[word] for word in _words(path.name) if word in _SPLITS_BY_WORD}
+    if len(splits) > 1:
+        both = " and ".join(sorted(splits))
+        raise CorpusError(printable(f"{path} is named for {both}: rename it for one split"))
+    return splits.pop() if splits else None
 
 
 def _bare_shards(folder: Path, names: list[str], split: str) -> Shards:
-    chosen = [name for name in names if _split_named(name) == split]
-    if split == "train" and (unnamed := [name for name in names if not _split_named(name)]):
+    splits = {name: _split_of(folder / name) for name in names}
+    chosen = [name for name in names if splits[name] == split]
+    if split == "train" and (unnamed := [name for name in names if not splits[name]]):
+        first = folder / unnamed[0]
         if chosen:
             more = f" and {len(unnamed) - 1:,} more" if unnamed[1:] else ""
-            warn(printable(f"left out {folder / unnamed[0]}{more}: the name lacks 'train'"))
+            warn(printable(f"left out {first}{more}: the name lacks 'train'"))
+        elif unlike := [name for name in unnamed if _words(name) != _words(first.name)]:
+            advice = "put 'val' or 'test' in the name of a held-out file"
+            warn(printable(f"both {first} and {unlike[0]} are read as training data: {advice}"))
         chosen = chosen or unnamed
     if not chosen:
         message = f"{folder} has no {split} split: no .i16 file has {split!r} in its name"

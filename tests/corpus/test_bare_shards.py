@@ -45,7 +45,7 @@ def test_a_corpus_reads_the_same_with_no_manifest_or_another_tools(read, manifes
     [
         (["train_2.i16", "train_10.i16"], ["val.i16"], ["._train_2.i16", "train_3.i16.part"]),
         (["train.i16", "TRAIN_1.I16"], ["val_9.i16", "val_10.i16"], ["test.i16", "notes.txt"]),
-        (["9.i16", "interval.i16", "shard0.i16"], ["wiki.valid.i16"], ["wiki-test.i16"]),
+        (["interval9.i16", "Interval_10.i16"], ["wiki.valid.i16"], ["wiki-test.i16"]),
     ],
 )
 def test_names_give_the_split_and_the_order(read, train, val, neither):
@@ -58,6 +58,33 @@ def test_a_shard_that_is_left_out_is_named(read):
     write_named("train_0.i16", "extra.i16", "more.i16")
     with pytest.warns(UserWarning, match=r"left out .*extra\.i16 and 1 more"):
         assert read() == [0]
+
+
+def test_unlike_names_that_all_count_as_train_give_a_warning(read):
+    write_named("heldout.i16", "shard_0.i16")
+    with pytest.warns(UserWarning, match=r"heldout\.i16 and shard_0\.i16 are read as training"):
+        assert read() == [0, 1]
+
+
+def test_shards_of_a_build_that_was_cut_short_stay_refused(read, monkeypatch):
+    source, replace = write("a.jsonl", json_lines(numbered(12))), Path.replace
+
+    def interrupted(path, target):
+        if Path(target).name == "train_001.i16":
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            build(source, shard_ids=100)
+    with pytest.raises(CorpusError, match="JSON"):
+        build(write("b.jsonl", '{"text": oops'), overwrite=True)
+    with pytest.raises(CorpusError, match="cut short"):
+        read()
+    build(source, shard_ids=100, overwrite=True)
+    assert read() == ids_in()
+    assert not list(Path("out").glob(".*"))
 
 
 def test_empty_shards_add_nothing(read):
@@ -81,6 +108,9 @@ def test_ids_of_another_kind_give_a_warning(read):
         (lambda: write("out/manifest.json", '{"version": "corp'), "is not the manifest"),
         (lambda: write("out/manifest.json", '{"version": "corpus-v2"}'), "this release reads"),
         (lambda: Path("out/train_0.i16").rename("out/val.i16"), "no train split"),
+        (lambda: write("out/training_val.i16", b""), "training_val.i16 is named for train and val"),
+        (lambda: Path("out/train_0.i16").rename("out/a.bin"), r"no \.i16 file directly in it"),
+        (lambda: Path("out").rename("moved"), "there is no such folder"),
     ],
 )
 def test_what_is_refused(read, spoil, words):

@@ -172,7 +172,7 @@ def test_a_corpus_of_the_same_size_is_refused(is_bare):
         build(write(f"{name}.txt", text), name)
         if is_bare:
             os.remove(f"{name}/manifest.json")
-    with pytest.raises(CorpusError, match=r"another corpus: .*other has another fingerprint"):
+    with pytest.raises(CorpusError, match=r"another corpus: .*other has other ids, shards"):
         CorpusLanes("other", 2, 2).load_state_dict(CorpusLanes("out", 2, 2).state_dict())
 
 
