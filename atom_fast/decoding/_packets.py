@@ -85,7 +85,8 @@ class PacketSampler(PickledByName):
             if finish and not settings.valid_utf8:
                 raise ValueError("finish needs a PacketSampler made with valid_utf8=True")
         packet = self._drawer.draw(length_logits, byte_logits, self._seed, self._step, self._state)
-        if packet is None or finish or (settings.max_cycle and self._repeats(packet)):
+        is_void = packet is None or length_logits.is_neg() or byte_logits.is_neg()
+        if is_void or finish or (settings.max_cycle and self._repeats(packet)):
             packet = self._packet(length_logits, byte_logits, finish)
         if settings.max_cycle:
             self._recent.append(packet)
@@ -280,6 +281,8 @@ def _on_host(name: str, logits: torch.Tensor, shape: tuple[int, ...]) -> torch.T
         raise ValueError(
             f"{name} must have shape {list(shape)} for max_span_bytes={shape[0]}, not {list(found)}"
         )
+    if logits.is_neg():  # A view whose sign torch has yet to apply.
+        logits = logits.resolve_neg()
     if logits.is_cpu:
         return logits
     if logits.is_meta:

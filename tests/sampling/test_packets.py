@@ -403,6 +403,7 @@ def unaligned(tensor):
 
 
 LAYOUTS = {
+    "negated view": lambda each: torch._neg_view(-each),
     "every other": lambda each: each.repeat_interleave(2, -1)[..., ::2],
     "transposed": lambda each: each.t().contiguous().t(),
     "padded": lambda each: torch.cat([each, each * math.nan], -1)[..., : each.shape[-1]],
