@@ -80,7 +80,10 @@ def main() -> None:
     parser.add_argument("sources", nargs="+", help="files, folders or globs")
     sources = parser.parse_args().sources
     torch.manual_seed(0)
-    unbroken, resumed = Trainer(sources), Trainer(sources)
+    try:
+        unbroken, resumed = Trainer(sources), Trainer(sources)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     losses = unbroken.train(STEPS)
     print(f"loss at the start {losses[0]:.3f}, at the checkpoint {losses[-1]:.3f}")
     with tempfile.TemporaryDirectory() as folder:

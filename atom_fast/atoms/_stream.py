@@ -41,45 +41,45 @@ class _Mark(NamedTuple):
 
 
 class _Reader:
-    """Keeps a queue filled with the files' packets."""
+    """Keeps a queue filled with the files' packets. It may be interrupted at any point."""
 
     def __init__(self, files: StreamFiles, loop: bool, queue: _native.PacketQueue, mark: _Mark):
         self.files, self.loop, self.queue = files, loop, queue
-        self._file, self._offset = mark.file, mark.offset
+        # A file, an offset in it, and the position in the stream that they stand for.
+        self._place = mark.file, mark.offset, queue.end()
         self._marks = collections.deque([mark])
 
     def fill(self, count: int) -> int:
         """Queues `count` packets or more, unless the files end first. Returns how many it has."""
-        while (queued := len(self.queue)) < count:
-            if self._file == len(self.files.sizes):
-                if not self.loop:
-                    break
-                self._file = 0
+        while len(self.queue) < count and (self.loop or self._place[0] < len(self.files.sizes)):
             self._read_chunk()
-        return queued
+        return len(self.queue)
 
     def mark(self) -> _Mark:
         """The last one before the packet that is next to leave."""
-        while len(self._marks) > 1 and self._marks[1].packet_count <= self.queue.packet_count():
-            self._marks.popleft()
-        return self._marks[0]
+        count = self.queue.packet_count()
+        return next(each for each in reversed(self._marks) if each.packet_count <= count)
 
     def _read_chunk(self) -> None:
-        queue, file, offset = self.queue, self._file, self._offset
-        if queue.pending_size() > _MAX_PENDING:
-            raise ValueError(
-                f"{self.files.path(file)} has a packet of over {_MAX_PENDING:,} bytes, from byte "
-                f"{max(0, offset - queue.pending_size()):,} on: is it text?"
-            )
-        data = self.files.read(file, offset, _CHUNK)
-        offset += len(data)
-        if is_last := offset == self.files.sizes[file]:
+        queue, (file, offset, position) = self.queue, self._place
+        file %= len(self.files.sizes)
+        size = self.files.sizes[file]
+        if queue.end() == position:  # Or else an interrupt came just after this chunk was pushed.
+            if queue.pending_size() > _MAX_PENDING:
+                raise ValueError(
+                    f"{self.files.path(file)} has a packet of over {_MAX_PENDING:,} bytes, from "
+                    f"byte {max(0, offset - queue.pending_size()):,} on: is it text?"
+                )
+            data = self.files.read(file, offset, _CHUNK)
+            queue.push(data, offset + len(data) == size)
+        offset += queue.end() - position
+        if offset == size:
             file, offset = file + 1, 0
-        queue.push(data, is_last)
-        self._file, self._offset = file, offset
         if (count := queue.packet_count() + len(queue)) > self._marks[-1].packet_count:
             self._marks.append(_Mark(count, file, offset, *queue.pending()))
-            self.mark()
+        self._place = file, offset, queue.end()
+        while len(self._marks) > 1 and self._marks[1].packet_count <= queue.packet_count():
+            self._marks.popleft()
 
 
 class PacketStream(PickledByName):
@@ -134,11 +134,11 @@ class PacketStream(PickledByName):
         if reader.fill(replay) < replay:
             raise ValueError("the state's packet_count lies past the end of the files")
         queue.discard(replay)
-        self._reader = reader
-        # Objects for the packets just before number _ready_end. The queue still holds these, and
-        # until _settle also those that were handed out.
-        self._ready: collections.deque[AtomPacket] = collections.deque()
-        self._ready_end = 0
+        ready: collections.deque[AtomPacket] = collections.deque()
+        # _ready has objects for the packets just before number _ready_end. The queue still holds
+        # these, and until _settle also those that were handed out. The two change in one statement
+        # with no call in it, which a signal cannot split.
+        self._reader, self._ready, self._ready_end = reader, ready, 0
 
     def __iter__(self) -> "PacketStream":
         return self
@@ -174,27 +174,24 @@ class PacketStream(PickledByName):
         left = count = integer("count", count, 0, _inputs.MAX_COUNTER)
         self._drop_ready()
         while left and (step := min(left, self._reader.fill(1))):
-            self._reader.queue.skip(step)
+            self._reader.queue.skip_to(self._reader.queue.packet_count() + step)
             left -= step
         return count - left
 
     def _make_ready(self, fewest: int) -> bool:
         self._drop_ready()
         queue = self._reader.queue
-        self._ready.extend(queue.peek(MAKER, min(_AHEAD, self._reader.fill(fewest))))
-        self._ready_end = queue.packet_count() + len(self._ready)
-        return len(self._ready) >= fewest
+        ready = collections.deque(queue.peek(MAKER, min(_AHEAD, self._reader.fill(fewest))))
+        self._ready, self._ready_end = ready, queue.packet_count() + len(ready)
+        return len(ready) >= fewest
 
     def _settle(self) -> None:
-        """Moves the queue past the packets that were handed out."""
-        queue = self._reader.queue
-        if (behind := self._ready_end - len(self._ready) - queue.packet_count()) > 0:
-            queue.skip(behind)
+        """Moves the queue past the packets that were handed out. Doing so twice is harmless."""
+        self._reader.queue.skip_to(self._ready_end - len(self._ready))
 
     def _drop_ready(self) -> None:
         self._settle()
-        self._ready_end = 0
-        self._ready.clear()
+        self._ready, self._ready_end = collections.deque(), 0
 
     def state_dict(self) -> dict[str, Any]:
         """Where the stream stands, as plain values that JSON can hold."""

@@ -130,9 +130,7 @@ def _files_of(source: str) -> list[tuple[str, str]]:
         passed_over |= left_out
         return left_out
 
-    paths: dict[int, str] = {}
-    for path, status in sources.walk(source, is_left_out, FileNotFoundError):
-        paths.setdefault(sources.identity(status), path)
+    paths = dict(sources.walk(source, is_left_out, FileNotFoundError))
     if not paths:
         raise FileNotFoundError(sources.no_files_in(source, passed_over=passed_over))
     folder = outright if os.path.lexists(source) else os.path.abspath(os.path.expanduser(source))
@@ -140,7 +138,7 @@ def _files_of(source: str) -> list[tuple[str, str]]:
         folder = os.path.dirname(folder)
     return [
         (path, printable(unicodedata.normalize("NFC", os.path.relpath(path, folder))))
-        for path in paths.values()
+        for path in paths
     ]
 
 

@@ -84,7 +84,9 @@ Emitted PacketQueue::take(std::size_t count, std::size_t kept) {
   return emitted;
 }
 
-void PacketQueue::skip(std::size_t count) {
+void PacketQueue::skip_to(std::int64_t number) {
+  if (number <= packet_count_) return;
+  const std::size_t count = number - packet_count_;
   check_holds(count);
   const Column<std::int64_t> ends(count);
   follow_context(packets(head_, count, ends.data()), memory_, nullptr, nullptr);

@@ -22,6 +22,9 @@ class PacketQueue {
   std::int64_t packet_count() const { return packet_count_; }
   const Memory& memory() const { return memory_; }
 
+  // The position after the last byte that was pushed.
+  std::int64_t end() const { return origin_ + text_.size(); }
+
   // The bytes after the last queued packet.
   Text pending() const { return {text_.data() + cut_bytes(), text_.size() - cut_bytes()}; }
   std::int64_t pending_start() const { return origin_ + cut_bytes(); }
@@ -33,7 +36,8 @@ class PacketQueue {
   Emitted peek(std::size_t count) const;
   // The first `count` packets with their features. The last `kept` of them stay in the queue.
   Emitted take(std::size_t count, std::size_t kept);
-  void skip(std::size_t count);
+  // Moves on until packet_count() is at least `number`.
+  void skip_to(std::int64_t number);
   // Drops packets that the memory has seen already.
   void discard(std::size_t count);
 

@@ -43,7 +43,8 @@ void bind_atom_queue(py::module_& module) {
       .def(py::init(&make_queue))
       .def("__len__", &PacketQueue::size)
       .def("packet_count", &PacketQueue::packet_count)
-      .def("skip", &PacketQueue::skip)
+      .def("end", &PacketQueue::end)
+      .def("skip_to", &PacketQueue::skip_to)
       .def("discard", &PacketQueue::discard)
       .def("push", [](PacketQueue& self, py::handle data,
                       bool flush) { self.push(Borrowed(data).text(), flush); })

@@ -211,7 +211,7 @@ def test_sources_come_in_order_and_tools_files_are_passed_over(tmp_path):
     def read(sources):
         return [packet.text for packet in PacketStream(sources, Atomizer())]
 
-    assert read(tmp_path) == names[:5]
+    assert read(tmp_path) == [*names[:4], "b2", names[4]]
     assert read(f"{tmp_path}/**/*.txt") == names[:2]
     assert read(tmp_path / name for name in ("b2", "LICENSE", "b2")) == ["b2", "LICENSE", "b2"]
     assert read({tmp_path / name for name in names[1:5]}) == names[1:5]

@@ -216,3 +216,31 @@ def test_a_pickle_names_nothing_private_and_checks_the_files(folder):
     flip_a_byte(folder / "00.txt", 3)
     with pytest.raises(ValueError, match=r"00\.txt"):
         pickle.loads(stored)
+
+
+def test_a_pending_soft_cut_is_kept(tmp_path):
+    files, atomizer = written(tmp_path, [b"1" * 60]), Atomizer()
+    atomizer.encode_bytes(b"abc1", flush=False)
+    stream = PacketStream(files, atomizer)
+    loaded = resumed(files, stream.state_dict())
+    assert [each.length for each in stream] == [each.length for each in loaded] == [4, 32, 28]
+
+
+def test_an_edit_that_restores_the_time_is_found_in_files_known_by_stamps(folder, monkeypatch):
+    monkeypatch.setattr(_stream_files, "_TOO_SMALL_FOR_STAMPS", 0)
+    state, path = under_way(folder).state_dict(), folder / "02.txt"
+    stamped = path.stat().st_ctime_ns
+    flip_a_byte(path, 90_000)
+    while path.stat().st_ctime_ns == stamped:  # Until the clock ticks.
+        path.chmod(0o644)
+    with pytest.raises(ValueError, match=r"changed: \S*02\.txt"):
+        resumed(folder, state)
+
+
+def test_a_folder_with_links_resumes_from_a_copy_without(folder, tmp_path):
+    os.link(folder / "00.txt", folder / "hard.txt")
+    (folder / "soft.txt").symlink_to("00.txt")
+    stream = under_way(folder)
+    assert list(resumed(shutil.copytree(folder, tmp_path / "copy"), stream.state_dict())) == list(
+        stream
+    )
