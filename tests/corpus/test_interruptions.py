@@ -47,6 +47,8 @@ def large(tmp_path_factory):
 def assert_only_whole_files(folder, *corpora):
     """What shows in the folder is all from one of the corpora, and with a manifest is all of it."""
     found = snapshot(folder)
+    is_marked = found.pop(".incomplete", None) is not None
+    assert is_marked or not found or "manifest.json" in found, "they would open as bare shards"
     sound = any(found.items() <= snapshot(corpus).items() for corpus in corpora)
     assert sound, f"{folder} has {sorted(found)}"
     if "manifest.json" in found:
