@@ -76,7 +76,10 @@ def test_a_bad_argument_is_named(name, value, error):
 
 
 def test_an_absent_corpus_or_split():
-    with pytest.raises(CorpusError, match="manifest"):
+    with pytest.raises(CorpusError, match="no finished corpus: there is no such folder"):
+        CorpusDataset("out", 4)
+    os.mkdir("out")
+    with pytest.raises(CorpusError, match="no finished corpus: there is no manifest"):
         CorpusDataset("out", 4)
     build(write("a.txt", "a"))
     with pytest.raises(CorpusError, match=r"no val split.*val_share"):
