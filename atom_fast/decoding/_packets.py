@@ -85,8 +85,13 @@ class PacketSampler(PickledByName):
             if finish and not settings.valid_utf8:
                 raise ValueError("finish needs a PacketSampler made with valid_utf8=True")
         packet = self._drawer.draw(length_logits, byte_logits, self._seed, self._step, self._state)
-        is_void = packet is None or length_logits.is_neg() or byte_logits.is_neg()
-        if is_void or finish or (settings.max_cycle and self._repeats(packet)):
+        if (
+            packet is None
+            or length_logits.is_neg()
+            or byte_logits.is_neg()
+            or finish
+            or (settings.max_cycle and self._repeats(packet))
+        ):
             packet = self._packet(length_logits, byte_logits, finish)
         if settings.max_cycle:
             self._recent.append(packet)
