@@ -286,5 +286,7 @@ assert sum(1 for _ in itertools.islice(stream.pairs(), 300_000)) == 300_000
 print(peak() - before)
 """
     root = Path(__file__).parents[2]
-    grown = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=root)
+    # Under `make sanitize`, AddressSanitizer would hold on to 256 MB of freed memory.
+    env = os.environ | {"ASAN_OPTIONS": os.getenv("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
+    grown = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=root, env=env)
     assert int(grown) < 16_000  # kB, for 138 MB read
