@@ -7,6 +7,8 @@ import itertools
 import json
 import math
 import pickle
+import re
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -332,6 +334,57 @@ def test_a_run_resumes_from_any_step(seed):
         copies = [loaded, pickle.loads(pickle.dumps(sampler)), copy.copy(sampler)]
         expected = [sampler.step(*logits) for _ in range(5)]
         assert [[each.step(*logits) for _ in range(5)] for each in copies] == [expected] * 3
+
+
+def is_interrupted(change, sampler, moment):
+    """Raises KeyboardInterrupt before the bytecode of this number, among those of packet code."""
+    bytecodes = itertools.count()
+
+    def trace(frame, event, _):
+        if not re.match(r"atom_fast\..*packet", frame.f_globals["__name__"]):
+            return None
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(bytecodes) == moment:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        change(sampler)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+OTHER_STATE = PacketSampler(SamplingParams(top_k=2, seed=9), 4).state_dict()
+CHANGES = {
+    "step": lambda sampler: sampler.step(*spelling(b"\x82\xac\xc3")),
+    "finishing step": lambda sampler: sampler.step(*spelling(b"\x82\xac\xc3"), finish=True),
+    "reset": lambda sampler: sampler.reset([b"x", b"\xf0"]),
+    "load_state_dict": lambda sampler: sampler.load_state_dict(OTHER_STATE),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_ctrl_c_at_any_bytecode_leaves_the_sampler_as_it_was(change):
+    sampler = PacketSampler(SamplingParams(seed=1), 4, **EVERY_OPTION)
+    sampler.reset([b"a", b"b", b"c", b"d"])
+    sampler.step(*spelling(b"\xe2"))
+    changed = copy.copy(sampler)
+    change(changed)
+    before, moment = sampler.state_dict(), 0
+    while is_interrupted(change, sampler, moment) and sampler.state_dict() == before:
+        assert sampler.missing_bytes == 2
+        moment += 1
+    assert sampler.state_dict() == changed.state_dict() != before
+    assert run(sampler, 3) == run(changed, 3)
+    # The change came with only returns left, where Python handles no signal.
+    sampler.load_state_dict(before)
+    assert moment > 20
+    assert not is_interrupted(change, sampler, moment + 5)
 
 
 def test_checkpoints_hold_no_private_name():
