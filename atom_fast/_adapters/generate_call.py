@@ -1,124 +1,93 @@
-"""Reads the call of transformers' `generate` that handed its work to a `custom_generate`."""
+"""The call of transformers' `model.generate` that is running now. Only this file reads its frames.
 
-import inspect
+No hook tells a logits processor which call it serves, and a `custom_generate` is not handed the
+streamer, the assistant or the tokenizer. A variable that is missing here is an error.
+"""
+
+import sys
 import traceback
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 
-from atom_fast._adapters.models import CACHE_NAMES, is_causal
-from atom_fast._base.extras import import_extra
 
-# `generate` makes these for the model by itself. The loop makes its own.
-_PREPARED = {*CACHE_NAMES, "position_ids", "logits_to_keep"}
-_FOLLOWED = {"attention_mask", "use_cache", "tokenizer", "streamer", "assistant_model"}
-_UNSUPPORTED_OPTIONS = ("logits_processor", "prefix_allowed_tokens_fn", "synced_gpus")
-_UNSUPPORTED_ARGUMENTS = (
-    *_UNSUPPORTED_OPTIONS,
-    *CACHE_NAMES,
-    "position_ids",
-    "assistant_tokenizer",
-)
-_UNSUPPORTED_FIELDS = (
-    *("output_scores", "output_logits", "output_attentions", "output_hidden_states"),
-    *("assistant_early_exit", "use_mtp", "speculation_type"),
-)
-_ALIASES = {"cache": "cache (past_key_values)"}  # `generate` has renamed it by now.
-_PLAIN_CACHES = (None, "dynamic", "static")
+def current_call() -> "GenerateCall | None":
+    """None outside `model.generate`. An assistant's own call belongs to the one that it serves."""
+    if (transformers := sys.modules.get("transformers")) is None:
+        return None
+    wanted = (transformers.GenerationMixin.__module__, "generate")
+    loop = sys._getframe()
+    for frame, _ in traceback.walk_stack(loop):
+        is_generate = (frame.f_globals.get("__name__"), frame.f_code.co_name) == wanted
+        if is_generate and not _variable(frame, "generation_config").is_assistant:
+            return GenerateCall(frame, loop)
+        loop = frame
+    return None
 
 
-def callers_arguments() -> dict[str, Any]:
-    """What `model.generate` was given.
-
-    It withholds the streamer, the assistant and the tokenizer from a custom function, and mixes
-    the caller's processors with its own. Only its frame still tells them.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__")
-        if (module, frame.f_code.co_name) == ("transformers.generation.utils", "generate"):
-            # It has removed the tokenizers from its keywords, but its decorator has a copy.
-            keywords = frame.f_back.f_locals.get("kwargs", {}) if frame.f_back else {}
-            names = ("streamer", "assistant_model", *_UNSUPPORTED_OPTIONS)
-            return {**keywords, **{name: frame.f_locals.get(name) for name in names}}
-    raise TypeError("do not call custom_generate: pass it as model.generate(custom_generate=...)")
+def call_identity() -> object:
+    """One object throughout a `model.generate` call, and None outside. Compare it with `is`."""
+    call = current_call()
+    return call and call.config
 
 
 class GenerateCall:
-    """A call in the loop's terms. `input_ids` has each prompt once per returned sequence."""
+    """Do not keep one: it holds the frames of `generate` and of its loop, and so the cache."""
 
-    def __init__(
-        self,
-        model: Any,
-        input_ids: torch.Tensor,
-        config: Any,
-        arguments: dict[str, Any],
-        model_kwargs: dict[str, Any],
-    ) -> None:
-        if not is_causal(model):
-            raise TypeError(f"custom_generate needs a causal model, not {type(model).__name__}")
-        _refuse_unsupported(config, arguments, model_kwargs)
-        self._config, self._tokenizer = config, arguments.get("tokenizer")
-        self._width: int = input_ids.shape[1]
-        self.n: int = config.num_return_sequences
-        self.prompts = _unpadded(input_ids, model_kwargs.get("attention_mask"))[:: self.n]
-        self.max_new_tokens: int = config.max_length - self._width
-        ends = config._eos_token_tensor
-        self.ends: set[int] = set() if ends is None else set(ends.tolist())
-        # Without an EOS, transformers pads nothing, and a stopped row goes on with the others.
-        self.pad = int(config._pad_token_tensor) if self.ends else None
-        self.draft = "lookup" if config.prompt_lookup_num_tokens else arguments["assistant_model"]
+    def __init__(self, frame: FrameType, loop: FrameType) -> None:
+        self._frame, self._loop = frame, loop
+        self.config = self.argument("generation_config")  # Each call has made its own copy.
 
-    def sampling_fields(self) -> dict[str, Any]:
-        """The generation config, with its lengths counted from the end of the prompt."""
-        least = max((self._config.min_length or 0) - self._width, 0)
-        lengths = {"min_new_tokens": least, "max_new_tokens": self.max_new_tokens}
-        return {**vars(self._config), **lengths}
+    def argument(self, name: str) -> Any:
+        """One of the parameters that `generate` names."""
+        return _variable(self._frame, name)
 
-    def with_stop_strings(self, criteria: Any, strings: Any) -> Any:
-        """transformers' own test, which unlike the loop's sees the prompt and special tokens."""
-        if strings is None:
-            return criteria
-        if self._tokenizer is None:
-            raise ValueError("stop_strings needs the model's tokenizer: pass it as tokenizer=")
-        stop = _generation().StopStringCriteria(self._tokenizer, strings)
-        return type(criteria)([*criteria, stop])
+    def keywords(self) -> dict[str, Any]:
+        """The caller's other keywords, with none of the inputs that transformers adds."""
+        # `generate` has removed the tokenizers from its keywords, but its decorator has a copy.
+        whole = _variable(self._frame.f_back or self._frame, "kwargs")
+        if whole is (left := self.argument("kwargs")) or not whole.keys() >= left.keys():
+            raise _moved("the keywords", self._frame)
+        return {**left, **{name: whole.get(name) for name in ("tokenizer", "assistant_tokenizer")}}
 
-    def result(self, sequences: torch.Tensor) -> Any:
-        if not self._config.return_dict_in_generate:
-            return sequences
-        return _generation().GenerateDecoderOnlyOutput(sequences=sequences)
+    def prompt_mask(self) -> torch.Tensor | None:
+        """The attention mask, given or inferred, unless it is an encoder's."""
+        if self.argument("self").config.is_encoder_decoder:
+            return None
+        mask: torch.Tensor | None = _variable(self._frame, "model_kwargs").get("attention_mask")
+        return mask
 
+    def is_assisted(self) -> bool:
+        mode = self.config.get_generation_mode(self.argument("assistant_model"))
+        return bool(mode == "assisted_generation")
 
-def _generation() -> Any:
-    return import_extra("transformers.generation", "transformers", "custom_generate")
+    def running_rows(self) -> list[bool] | None:
+        """Which rows have yet to finish. None if the loop is a model's own or the caller's."""
+        if self._loop.f_globals is not self._frame.f_globals:
+            return None
+        return list(map(bool, _variable(self._loop, "unfinished_sequences").tolist()))
+
+    def after_each_step(self, look: Callable[[torch.Tensor], None]) -> None:
+        """Shows `look` the ids that the loop has kept, through a criterion that stops nothing."""
+
+        def criterion(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            look(ids)
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        _variable(self._loop, "stopping_criteria").append(criterion)
 
 
-def _refuse_unsupported(
-    config: Any, arguments: dict[str, Any], model_kwargs: dict[str, Any]
-) -> None:
-    """`SamplingParams.from_generation_config` refuses the fields that choose tokens."""
-    names = [name for name in _UNSUPPORTED_ARGUMENTS if _is_given(arguments.get(name))]
-    names += [name for name in _UNSUPPORTED_FIELDS if getattr(config, name, None)]
-    inputs = model_kwargs.keys() - _PREPARED - _FOLLOWED
-    names += [name for name in inputs if _is_given(model_kwargs[name])]
-    if config.cache_implementation not in _PLAIN_CACHES:
-        names.append(f"cache_implementation={config.cache_implementation!r}")
-    if names:
-        listed = ", ".join(sorted({_ALIASES.get(name, name) for name in names}))
-        raise ValueError(f"atom_fast.custom_generate does not support {listed}")
+def _variable(frame: FrameType, name: str) -> Any:
+    try:
+        return frame.f_locals[name]
+    except KeyError:
+        raise _moved(repr(name), frame) from None
 
 
-def _is_given(value: Any) -> bool:
-    return bool(value) if isinstance(value, list | tuple | bool) else value is not None
-
-
-def _unpadded(input_ids: torch.Tensor, mask: torch.Tensor | None) -> list[list[int]]:
-    if mask is None:
-        return input_ids.tolist()
-    if mask.shape != input_ids.shape:
-        raise ValueError("attention_mask must have the shape of input_ids")
-    if not mask[:, -1].all():
-        raise ValueError(
-            "attention_mask hides the end of a prompt: set the tokenizer's padding_side to 'left'"
-        )
-    return [ids[seen].tolist() for ids, seen in zip(input_ids, mask.bool(), strict=True)]
+def _moved(what: str, frame: FrameType) -> RuntimeError:
+    return RuntimeError(
+        f"atom_fast cannot find {what} in {frame.f_code.co_name} of transformers "
+        f"{sys.modules['transformers'].__version__}: upgrade atom_fast, or use atom_fast.generate"
+    )

@@ -1,8 +1,6 @@
 """What the package needs to know of transformers' own `generate`."""
 
 import copy
-import traceback
-from types import FrameType
 from typing import Any
 
 # Fields of a generation_config that change the tokens or their end, with the values that do not.
@@ -43,25 +41,3 @@ def config_up_to(model: Any, max_new_tokens: int) -> Any:
     if (config := copy.copy(getattr(model, "generation_config", None))) is not None:
         config.max_new_tokens = max_new_tokens
     return config
-
-
-def in_beam_search() -> bool:
-    """A processor's arguments cannot tell beams from samples of one prompt, but its caller can."""
-    return "_beam_search" in _calling_loops()
-
-
-def running_rows(rows: int) -> list[bool] | None:
-    """Which rows the calling loop has yet to finish. None for a loop that is not its plain one."""
-    loops = _calling_loops()
-    if "_sample" not in loops or "_assisted_decoding" in loops:
-        return None
-    flags = loops["_sample"].f_locals.get("unfinished_sequences")
-    return flags.bool().tolist() if flags is not None and len(flags) == rows else None
-
-
-def _calling_loops() -> dict[str, FrameType]:
-    return {
-        frame.f_code.co_name: frame
-        for frame, _ in traceback.walk_stack(None)
-        if frame.f_globals.get("__name__", "").startswith("transformers.")
-    }

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from atom_fast._adapters.generate_call import GenerateCall, callers_arguments
+from atom_fast._adapters.custom_call import CustomCall
+from atom_fast._adapters.generate_call import current_call
 from atom_fast.decoding._generate import continue_ids
 from atom_fast.decoding._output import Delta
 from atom_fast.sampling import SamplingParams
@@ -30,10 +31,13 @@ def custom_generate(
     Raises:
         ValueError: names each argument that the loop cannot honour.
     """
-    arguments = callers_arguments()
-    streamer = arguments["streamer"]
+    if (running := current_call()) is None or running.config is not generation_config:
+        raise TypeError(
+            "do not call custom_generate: pass it as model.generate(custom_generate=...)"
+        )
+    streamer = running.argument("streamer")
     try:
-        call = GenerateCall(model, input_ids, generation_config, arguments, model_kwargs)
+        call = CustomCall(running, model, input_ids)
         criteria = call.with_stop_strings(stopping_criteria, stop_strings)
         # The sampler does the work of `logits_processor`, which was made from the same config.
         params = SamplingParams.from_generation_config(call.sampling_fields())

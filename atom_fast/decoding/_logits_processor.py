@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
-from atom_fast._adapters.generation import in_beam_search, running_rows
+from atom_fast._adapters.generate_call import GenerateCall, current_call
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
-from atom_fast._base.warnings import warn
 from atom_fast._contract.params import checked_params
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 
@@ -24,9 +23,11 @@ class SamplerLogitsProcessor(PickledByName):
     Args:
         params: one for all rows, which then draw independently, or one per row.
         count_prompt: whether penalties and bans see the prompt.
-        pad_token_id: with `count_prompt`, the left padding to leave out. A processor is not shown
-            the attention mask.
+        pad_token_id: with `count_prompt`, the left padding to leave out in a loop of your own.
+            In `model.generate` the attention mask tells it.
     """
+
+    _call: object = None  # Stands for the `model.generate` call that `_run` belongs to.
 
     def __init__(
         self,
@@ -47,8 +48,8 @@ class SamplerLogitsProcessor(PickledByName):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """New scores `[rows, width]`: 0 for the drawn token and -inf for the rest.
 
-        Ids `[rows, length]` go on from the last call's, or from a start of them, by one token.
-        Any others are the prompts of a new generation.
+        Each `model.generate` call is a new generation. In another loop, ids `[rows, length]` go on
+        from the last call's, or from a start of them, by one token. Any others are new prompts.
         """
         check_tensor("input_ids", input_ids, (torch.int64, torch.int32), 2, None)
         check_tensor("scores", scores, (*LOGIT_TYPES, torch.float64), 2, None)
@@ -56,16 +57,28 @@ class SamplerLogitsProcessor(PickledByName):
             raise ValueError(f"{len(input_ids)} rows of ids do not fit scores {list(scores.shape)}")
         ids = input_ids.to(scores.device, torch.int64)
         run, self._run = self._run, None  # An error ends the generation.
+        call = current_call()
+        if (identity := call and call.config) is not self._call:
+            run, self._call = None, identity
         if run is not None and run.is_continued_by(ids):
             run.follow(ids)
+        elif run is None or call is None:
+            run = self._start(ids, scores.shape[1], call)
+        elif run.has_prompts(ids):  # The model now checks the first drafts.
+            run.rewind()
         else:
-            run = self._start(ids, scores.shape[1])
-        tokens = run.draw(ids, scores.float() if scores.dtype is torch.float64 else scores)
+            raise ValueError(
+                "the ids do not go on from those of the last step. With a SamplerLogitsProcessor, "
+                "an assistant must share the model's tokenizer"
+            )
+        tokens = run.draw(ids, scores.float() if scores.dtype is torch.float64 else scores, call)
         self._run = run
         return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": self._run and vars(self._run)}
+        state = {**vars(self), "_run": self._run and vars(self._run)}
+        state.pop("_call", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -73,14 +86,17 @@ class SamplerLogitsProcessor(PickledByName):
             self._run = _Run.__new__(_Run)
             vars(self._run).update(run)
 
-    def _start(self, prompts: torch.Tensor, width: int) -> "_Run":
-        if in_beam_search():
+    def _start(self, prompts: torch.Tensor, width: int, call: GenerateCall | None) -> "_Run":
+        if call is not None and call.config.num_beams > 1:
             raise ValueError(f"{_NO_BEAMS}: pass num_beams=1")
         sampler = Sampler(
             self._params, width, rows=len(prompts), device=prompts.device, strict=True
         )
         if self._count_prompt:
-            for row, prompt in enumerate(prompts.tolist()):
+            mask = None if call is None else call.prompt_mask()
+            if mask is None or mask.shape != prompts.shape:  # Embeddings have a mask but no ids.
+                mask = torch.ones_like(prompts)
+            for row, prompt in enumerate(map(itertools.compress, prompts.tolist(), mask.tolist())):
                 unpadded = itertools.dropwhile(lambda token: token == self._pad, prompt)
                 # An input-only id, such as an image's, has no score to penalise.
                 sampler.reset(row, history=[token for token in unpadded if 0 <= token < width])
@@ -92,6 +108,9 @@ class SamplerLogitsProcessor(PickledByName):
 class _Run:
     """One generation. Past the prompts, the sampler has recorded exactly `_ids`."""
 
+    _doubts: tuple[tuple[int, SamplingError], ...] = ()  # Failed draws among drafts, by position.
+    _is_watching = False
+
     def __init__(
         self, sampler: Sampler, prompts: torch.Tensor, width: int, stop_tokens: set[int]
     ) -> None:
@@ -100,7 +119,12 @@ class _Run:
         self._prompt_length = prompts.shape[1]
         self._width = width
         self._stop_tokens = stop_tokens
-        self._failures: dict[int, str] = {}  # Of the last draw, by row.
+
+    def has_prompts(self, ids: torch.Tensor) -> bool:
+        return torch.equal(ids, self._ids[:, : self._prompt_length].to(ids.device))
+
+    def rewind(self) -> None:
+        self._sampler.rollback(self._ids.shape[1] - self._prompt_length)
 
     def is_continued_by(self, ids: torch.Tensor) -> bool:
         known, length = self._ids, ids.shape[1]
@@ -120,57 +144,48 @@ class _Run:
     def follow(self, ids: torch.Tensor) -> None:
         """Makes the sampler's record agree with what the loop really kept."""
         undone = self._ids.shape[1] - ids.shape[1]
-        if not undone:
-            is_kept = (ids[:, -1] == self._ids[:, -1]).tolist()
-            if causes := {row: cause for row, cause in self._failures.items() if is_kept[row]}:
-                raise SamplingError(f"at the previous step, {listed_by_row(causes)}", causes)
-            if all(is_kept):
-                return
+        if not undone and torch.equal(ids[:, -1], self._ids[:, -1]):
+            return
         self._sampler.rollback(undone + 1)
         # Padding may lie outside the scores, and what a padded row draws is thrown away.
         self._sampler.accept(ids[:, -1].clamp(0, self._width - 1))
 
-    def draw(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def draw(
+        self, ids: torch.Tensor, scores: torch.Tensor, call: GenerateCall | None
+    ) -> torch.Tensor:
+        self._doubts = tuple(each for each in self._doubts if each[0] < ids.shape[1])
         try:
-            tokens, self._failures = self._sampler.step(scores), {}
+            tokens = self._sampler.step(scores)
         except SamplingError as error:
             if error.tokens is None:
                 raise
-            tokens, self._failures = error.tokens, self._in_doubt(error, ids)
-            for row in error.causes:
-                tokens[row] = _stand_in(scores[row], int(ids[row, -1]))
+            self._raise_unless_harmless(error, ids, call)
+            tokens = error.tokens
             failed = torch.tensor(list(error.causes), device=tokens.device)
+            tokens[failed] = scores[failed].argmax(dim=1)  # If possible, one that a grammar allows.
             self._sampler.accept(tokens[failed], slots=failed)
         self._ids = torch.cat([ids, tokens[:, None]], dim=1)
         return tokens
 
-    def _in_doubt(self, error: SamplingError, ids: torch.Tensor) -> dict[int, str]:
-        """The failed rows that may be running. Raises if one surely is.
+    def _raise_unless_harmless(
+        self, error: SamplingError, ids: torch.Tensor, call: GenerateCall | None
+    ) -> None:
+        """A finished row may fail without harm, and so may a draft that is then thrown away."""
+        running, advice = None if call is None else call.running_rows(), ""
+        if running is None:
+            outputs = ids[:, self._prompt_length :].tolist()
+            running = list(map(self._stop_tokens.isdisjoint, outputs))
+            advice = ". A row counts as finished once it has given one of stop_tokens"
+        elif call is not None and call.is_assisted():
+            self._doubts += ((ids.shape[1], error),)
+            if not self._is_watching:
+                call.after_each_step(self._raise_if_kept)
+                self._is_watching = True
+            return
+        if causes := {row: cause for row, cause in error.causes.items() if running[row]}:
+            raise SamplingError(listed_by_row(causes) + advice, causes, error.tokens) from None
 
-        A finished row may fail without harm, and a loop may look one step past its end.
-        """
-        if (running := running_rows(len(ids))) is not None:
-            if causes := {row: cause for row, cause in error.causes.items() if running[row]}:
-                raise SamplingError(listed_by_row(causes), causes, error.tokens) from None
-            return {}
-        has_stopped = not self._stop_tokens.isdisjoint(ids[:, -1].tolist())
-        is_first = ids.shape[1] == self._prompt_length
-        if is_first or (len(error.causes) == len(ids) and not has_stopped):
-            raise error
-        # The next call shows whether the loop pads the row, but there may be no next call.
-        warn(
-            f"{error}. Unless the row has finished, its token at position {ids.shape[1]:,} "
-            "is a stand-in and not a draw"
-        )
-        return error.causes
-
-
-def _stand_in(scores: torch.Tensor, last: int) -> int:
-    """A token for a failed row that is not padding, and if possible one that a grammar allows.
-
-    A finished row's last token is often the padding, and so are the ids at a vocabulary's ends.
-    """
-    best, middle = int(scores.argmax()), len(scores) // 2
-    if best != last and scores[best].isfinite():
-        return best
-    return middle if middle != last else max(middle - 1, 0)
+    def _raise_if_kept(self, ids: torch.Tensor) -> None:
+        for position, error in self._doubts:
+            if position < ids.shape[1]:
+                raise error

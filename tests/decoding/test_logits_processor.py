@@ -132,6 +132,22 @@ def test_reuse_starts_afresh(model):
         assert generate(model, processor, prompts=prompts) == plain_loop(model, PARAMS, prompts)
 
 
+@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_a_prompt_that_looks_like_a_step_of_the_last_call_starts_afresh(model, options):
+    processor, prompt = SamplerLogitsProcessor(PARAMS), PROMPTS[:1]
+    for _ in range(3):
+        found = generate(model, processor, prompts=prompt, max_new_tokens=4, **options)
+        assert found == plain_loop(model, PARAMS, prompt, 4)
+        prompt = torch.cat([prompt, torch.tensor(found)[:, :1]], dim=1)
+
+
+def test_the_attention_mask_keeps_padding_out_of_a_counted_prompt(model):
+    processor = SamplerLogitsProcessor(greedy(ban_window=9, logit_bias={6: 99}), count_prompt=True)
+    prompts, mask = torch.tensor([[6, 4], [6, 4]]), torch.tensor([[0, 1], [1, 1]])
+    padded, whole = generate(model, processor, prompts=prompts, attention_mask=mask)
+    assert padded[0] == 6 != whole[0]
+
+
 def test_without_a_seed_each_generation_differs_and_follows_torch(model):
     processor = SamplerLogitsProcessor(SamplingParams())
     torch.manual_seed(0)
@@ -187,20 +203,38 @@ def test_a_running_row_that_fails_is_an_error(model, rows, length, steps):
     assert generate(model, processor) == plain_loop(model, PARAMS)
 
 
-def test_a_draft_may_look_past_a_stop_token():
-    processor = SamplerLogitsProcessor(greedy(stop_tokens=[0]))
-    assert picks(processor, [[7]]) == [0]
-    with pytest.warns(UserWarning, match="stand-in"):
-        (stand_in,) = picks(processor, [[7, 0]], FALLING - torch.inf)
-    with pytest.raises(SamplingError, match="previous step"):
-        picks(processor, [[7, 0, stand_in]])
-
-
-def test_in_a_loop_of_ones_own_a_stand_in_is_announced_at_once():
-    processor = SamplerLogitsProcessor(greedy())
+def test_in_a_loop_of_ones_own_only_a_row_that_has_stopped_may_fail():
+    processor, second_fails = SamplerLogitsProcessor(greedy(stop_tokens=[3])), FALLING.repeat(2, 1)
+    second_fails[1] = -torch.inf
     picks(processor, [[7], [7]])
-    with pytest.warns(UserWarning, match=r"row 1: no allowed .* position 2 is a stand-in"):
-        picks(processor, [[7, 0], [7, 0]], torch.cat([FALLING, FALLING - torch.inf]))
+    assert picks(processor, [[7, 0], [7, 3]], second_fails)[0] == 0
+    picks(processor, [[7], [3]])
+    with pytest.raises(SamplingError, match=r"row 1: no allowed .* one of stop_tokens"):
+        picks(processor, [[7, 0], [3, 0]], second_fails)
+
+
+@pytest.mark.parametrize("draft", ["model", "lookup"])
+def test_with_drafts_a_failure_counts_only_if_the_loop_keeps_it(model, draft):
+    options = {"assistant_model": tiny(1)} if draft == "model" else {"prompt_lookup_num_tokens": 3}
+    options |= {"prompts": PROMPTS[:1], "max_new_tokens": 6}
+    (right,), astray = plain_loop(model, PARAMS, PROMPTS[:1], 6), []
+
+    def off_the_path(ids, scores):
+        output = ids[0, 5:].tolist()
+        astray.append(output != right[: len(output)])
+        return scores - torch.inf if astray[-1] else scores
+
+    assert generate(model, off_the_path, SamplerLogitsProcessor(PARAMS), **options) == [right]
+    assert any(astray) or draft == "lookup"
+    for length in (5, 7, 10):  # At 10, no later call would see the token.
+        with pytest.raises(SamplingError, match="row 0: no allowed token"):
+            generate(model, dead_end(0, length), SamplerLogitsProcessor(PARAMS), **options)
+
+
+def test_ids_that_jump_within_a_call_are_refused(model):
+    processor = SamplerLogitsProcessor(PARAMS)
+    with pytest.raises(ValueError, match="share the model's tokenizer"):
+        generate(model, lambda ids, scores: processor(ids + 1, scores), processor)
 
 
 def letters(text):
