@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast._base.printable import printable
-from atom_fast._base.warnings import warn
+from atom_fast._base.splits import split_of, words_of
 from atom_fast.atoms import VOCAB_SIZE
 from atom_fast.corpus._folder import is_unfinished
 from atom_fast.corpus._manifest import MANIFEST_NAME, Manifest
@@ -24,11 +24,6 @@ from atom_fast.corpus._problems import CorpusError
 _OPEN_SHARDS = 64
 _SAMPLES, _SAMPLE_IDS = 64, 4096
 _BARE_NAME = re.compile(r"[^.].*\.i16", re.IGNORECASE | re.DOTALL)
-_SPLITS_BY_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    "test": "test",
-}
 
 Shards = list[tuple[Path, int]]  # Each file, and how many ids it has.
 
@@ -117,30 +112,20 @@ def _by_number(name: str) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
-def _words(name: str) -> tuple[str, ...]:
-    return tuple(re.findall("[a-z]+", name.lower()))
-
-
-def _split_of(path: Path) -> str | None:
-    splits = {_SPLITS_BY_WORD[word] for word in _words(path.name) if word in _SPLITS_BY_WORD}
-    if len(splits) > 1:
-        both = " and ".join(sorted(splits))
-        raise CorpusError(printable(f"{path} is named for {both}: rename it for one split"))
-    return splits.pop() if splits else None
+def _bare_splits(folder: Path, names: list[str]) -> list[str]:
+    """Names that state no split are the training data if they can only be one numbered series."""
+    splits = [split_of(name, CorpusError) for name in names]
+    unnamed = [name for name, split in zip(names, splits, strict=True) if not split]
+    if unnamed and ("train" in splits or len(set(map(words_of, unnamed))) > 1):
+        more = f" and {len(unnamed) - 1:,} more" if unnamed[1:] else ""
+        message = f"the split of {folder / unnamed[0]}{more} is unclear"
+        raise CorpusError(printable(f"{message}: put 'train', 'val' or 'test' in each name"))
+    return [split or "train" for split in splits]
 
 
 def _bare_shards(folder: Path, names: list[str], split: str) -> Shards:
-    splits = {name: _split_of(folder / name) for name in names}
-    chosen = [name for name in names if splits[name] == split]
-    if split == "train" and (unnamed := [name for name in names if not splits[name]]):
-        first = folder / unnamed[0]
-        if chosen:
-            more = f" and {len(unnamed) - 1:,} more" if unnamed[1:] else ""
-            warn(printable(f"left out {first}{more}: the name lacks 'train'"))
-        elif unlike := [name for name in unnamed if _words(name) != _words(first.name)]:
-            advice = "put 'val' or 'test' in the name of a held-out file"
-            warn(printable(f"both {first} and {unlike[0]} are read as training data: {advice}"))
-        chosen = chosen or unnamed
+    splits = _bare_splits(folder, names)
+    chosen = [name for name, stated in zip(names, splits, strict=True) if stated == split]
     if not chosen:
         message = f"{folder} has no {split} split: no .i16 file has {split!r} in its name"
         raise CorpusError(printable(message))
@@ -150,8 +135,7 @@ def _bare_shards(folder: Path, names: list[str], split: str) -> Shards:
         head = np.fromfile(path, "<i2", _SAMPLE_IDS)
         if len(strange := head[(head < 0) | (head >= VOCAB_SIZE)]):
             expected = f"the id stream is little-endian int16 from 0 to {VOCAB_SIZE - 1}"
-            warn(printable(f"{path} holds the id {strange[0]}, but {expected}"))
-            break
+            raise CorpusError(printable(f"{path} holds the id {strange[0]}, but {expected}"))
     return shards
 
 

@@ -46,6 +46,9 @@ def test_a_corpus_reads_the_same_with_no_manifest_or_another_tools(read, manifes
         (["train_2.i16", "train_10.i16"], ["val.i16"], ["._train_2.i16", "train_3.i16.part"]),
         (["train.i16", "TRAIN_1.I16"], ["val_9.i16", "val_10.i16"], ["test.i16", "notes.txt"]),
         (["interval9.i16", "Interval_10.i16"], ["wiki.valid.i16"], ["wiki-test.i16"]),
+        (["train_0.i16"], ["train_heldout.i16"], ["train_heldout_test.i16"]),
+        (["books_train.i16", "wikiTrain.i16"], ["trainHoldOut.i16"], ["testset.i16"]),
+        (["shard_0.i16", "shard_1.i16"], ["held-out.i16"], []),
     ],
 )
 def test_names_give_the_split_and_the_order(read, train, val, neither):
@@ -54,16 +57,12 @@ def test_names_give_the_split_and_the_order(read, train, val, neither):
     assert len(read()) == len(train)
 
 
-def test_a_shard_that_is_left_out_is_named(read):
-    write_named("train_0.i16", "extra.i16", "more.i16")
-    with pytest.warns(UserWarning, match=r"left out .*extra\.i16 and 1 more"):
-        assert read() == [0]
-
-
-def test_unlike_names_that_all_count_as_train_give_a_warning(read):
-    write_named("heldout.i16", "shard_0.i16")
-    with pytest.warns(UserWarning, match=r"heldout\.i16 and shard_0\.i16 are read as training"):
-        assert read() == [0, 1]
+@pytest.mark.parametrize("other", ["train_0.i16", "shard_0.i16"])
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_an_unclear_split_is_refused(read, other, split):
+    write_named("extra.i16", other, "val.i16")
+    with pytest.raises(CorpusError, match=r"split of .*extra\.i16.* is unclear: put 'train'"):
+        read(split)
 
 
 def test_shards_of_a_build_that_was_cut_short_stay_refused(read, monkeypatch):
@@ -92,9 +91,9 @@ def test_empty_shards_add_nothing(read):
     assert read() == [1, 2]
 
 
-def test_ids_of_another_kind_give_a_warning(read):
+def test_ids_of_another_kind_are_refused(read):
     write("out/train.i16", np.array([257, 104], ">i2").tobytes())
-    with pytest.warns(UserWarning, match=r"train\.i16 holds the id 26624.*little-endian"):
+    with pytest.raises(CorpusError, match=r"train\.i16 holds the id 26624.*little-endian"):
         read()
 
 
