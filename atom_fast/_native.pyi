@@ -274,7 +274,7 @@ class GrammarWalk:
     def next_token_forms(self) -> list[tuple[int, bool]]: ...
     def cache_bytes(self) -> int: ...
 
-_Typed = tuple[Any, int]  # A matrix with contiguous rows, and the number of its type.
+_Typed = tuple[Any, int, int]  # A matrix with contiguous rows, its type's number, its address.
 _Head = tuple[_Typed, Any, float, float]  # The weight, bias, scale and soft cap.
 
 class HeadTable:
@@ -287,11 +287,9 @@ class HeadTable:
         threads: int,
         /,
     ) -> None: ...
-    def matches(self, weight: _Typed, threads: int, /) -> bool: ...
     def bounds(self, head: _Head, hidden: _Typed, out: Any, planes: int, /) -> bool: ...
 
 class Screened:
-    is_stale: bool
     bounded: int
     exact: int
     cost: float

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from atom_fast._adapters import models
+from atom_fast._adapters.writes import write_mark
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TYPICAL_STATES = 32
@@ -83,7 +84,7 @@ class Headless:
 
     def _identity(self) -> list[object]:
         return [
-            (id(each), each.data_ptr(), each.dtype, each.shape, each.stride(), each.device)
+            (id(each), each.dtype, each.shape, each.stride(), each.device)
             for each in (self.layer.weight, self.layer.bias)
             if each is not None
         ]
@@ -163,6 +164,17 @@ def described(model: Any) -> Description:
     # Most models park their attention on the first position, whose state is like no other.
     states = states[-_TYPICAL_STATES:].float().nan_to_num(0, 0, 0)
     return Description(weight, headless.layer.bias, scale, softcap, states)
+
+
+def move_out_of_file(model: Any, weight: Tensor) -> None:
+    """A loaded weight often lies in its file's mapping, where no write to it would show."""
+    if not weight.is_cpu or weight.is_shared() or write_mark(weight) is not None:  # type: ignore[no-untyped-call]
+        return
+    tied = [each for each in model.parameters() if each.is_cpu and each.is_set_to(weight)]
+    with torch.inference_mode(weight.is_inference()):
+        moved = weight.detach().clone()
+        for each in tied:
+            each.data = moved
 
 
 def check_reproduces(model: Any, logits_of: Callable[[Tensor], Tensor]) -> None:

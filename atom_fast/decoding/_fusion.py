@@ -25,7 +25,6 @@ def fused(model: Any) -> Fused:
 
 def _head_of(model: Any, fingerprint: object) -> OutputHead:
     if (kept := _HEADS.get(model)) and kept[0] == fingerprint:
-        kept[1]._compare_weights()  # An edit through `.data` leaves no other trace.
         return kept[1]
     head = OutputHead.from_model(model)
     _HEADS[model] = fingerprint, head

@@ -45,7 +45,9 @@ class OutputHead(PickledByName):
     @classmethod
     def from_model(cls, model: Any) -> "OutputHead":
         """A Hugging Face causal model's head. Raises `ValueError` if it cannot be reproduced."""
-        head = cls._calibrated(*heads.described(model))
+        described = heads.described(model)
+        heads.move_out_of_file(model, described.weight)
+        head = cls._calibrated(*described)
         heads.check_reproduces(model, head.logits)
         return head
 
@@ -77,8 +79,7 @@ class OutputHead(PickledByName):
         self._softcap = None if softcap is None else _above_zero("softcap", softcap)
         self._check_weights()
         self._table = HeadTable(weight, states)
-        if weight.is_cpu:
-            self._table.current()
+        self._table.current()
 
     @outside_graphs
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -101,12 +102,6 @@ class OutputHead(PickledByName):
         if saved["format"] != _FORMAT:
             raise ValueError(f"this release reads {_FORMAT}, not {saved['format']!r:.60}")
         self._start(*saved["parts"])
-
-    def _compare_weights(self) -> None:
-        """Reads every weight, and builds the table again if any has changed."""
-        self._check_weights()
-        if self._weight.is_cpu:
-            self._table.compare()
 
     def _check_weights(self) -> torch.Size:
         """On every call, as `model.to(...)` and `resize_` change tensors in place."""

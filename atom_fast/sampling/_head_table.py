@@ -5,9 +5,10 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast import _native
+from atom_fast._adapters.writes import address_to_read, write_mark
 from atom_fast._base.tensors import LOGIT_TYPES
 
-Typed = tuple[torch.Tensor, int]
+Typed = tuple[torch.Tensor, int, int]
 _Row = list[float]
 
 _SAMPLED_ROWS = 512
@@ -18,33 +19,35 @@ def typed(matrix: torch.Tensor) -> Typed:
     """As the extension takes it."""
     if matrix.shape[1] > 1 and matrix.stride()[1] != 1:
         matrix = matrix.contiguous()
-    return matrix.resolve_neg(), LOGIT_TYPES[matrix.dtype]
+    matrix = matrix.resolve_neg()
+    return matrix, LOGIT_TYPES[matrix.dtype], address_to_read(matrix)
 
 
 class HeadTable:
     def __init__(self, weight: torch.Tensor, states: torch.Tensor | None) -> None:
         self._weight = weight
         self.states = None if states is None else states.detach().float().cpu()
-        self._built: tuple[object, _native.HeadTable] | None = None
+        self._seen: tuple[object, _native.HeadTable | None] = self._stamp(), None
 
-    def current(self) -> _native.HeadTable:
-        weight, built = self._weight, self._built
-        # Tensors of inference mode count no writes.
-        stamp = weight.data_ptr(), weight.stride(), weight.is_inference() or weight._version
-        if built is None or built[0] != stamp:
-            self._built = built = None  # Its memory goes first.
-            centring = _centring(weight.detach(), self.states)
-            table = _native.HeadTable(typed(weight), *centring, torch.get_num_threads())
-            self._built = built = stamp, table
-        return built[1]
+    def current(self) -> _native.HeadTable | None:
+        """None if the weights have just changed, or could change unseen.
 
-    def forget(self) -> None:
-        self._built = None
+        Weights that change before every step, as in training, so never pay for a table.
+        """
+        stamp, (seen, table) = self._stamp(), self._seen
+        if stamp is None or stamp != seen:
+            table = None
+        elif table is None:
+            centring = _centring(self._weight.detach(), self.states)
+            table = _native.HeadTable(typed(self._weight), *centring, torch.get_num_threads())
+        self._seen = stamp, table
+        return table
 
-    def compare(self) -> None:
-        if not self.current().matches(typed(self._weight), torch.get_num_threads()):
-            self.forget()
-            self.current()
+    def _stamp(self) -> object | None:
+        weight = self._weight
+        if not weight.is_cpu or (mark := write_mark(weight)) is None:
+            return None
+        return mark, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 def _centring(weight: torch.Tensor, states: torch.Tensor | None) -> tuple[_Row, _Row, _Row]:

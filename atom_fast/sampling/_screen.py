@@ -66,9 +66,6 @@ def screened_logits(
     inputs = typed(states), torch.get_num_threads()
     table = None if backend.unscreened_calls else head._table.current()
     screened = _native.screen_head(*call, table, *inputs)
-    if screened.is_stale:
-        head._table.forget()
-        screened = _native.screen_head(*call, None, *inputs)
     rest = math.ceil((screened.cost - 1) / _BEARABLE_LOSS)
     backend.unscreened_calls = max(backend.unscreened_calls - 1, rest, 0)
     return logits

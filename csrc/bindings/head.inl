@@ -8,19 +8,19 @@ namespace py = pybind11;
 using namespace head;
 using for_sampling::memory_of;
 
-// From `(tensor, type)`. The tensor has two dimensions, and contiguous rows.
+// From `(tensor, type, address)`. The tensor has two dimensions, and contiguous rows.
 Matrix matrix_of(const py::tuple& typed, const char* name) {
   using namespace for_sampling;
   const auto type = simd::FloatType(item(typed, 1));
   const py::object shape = typed[0].attr(names().shape);
-  const Matrix matrix{static_cast<const char*>(memory_of(typed[0], name)), type,
+  const Matrix matrix{static_cast<const char*>(own(item(typed, 2), name)), type,
                       std::size_t(item(shape, 0)), std::size_t(item(shape, 1)),
                       item(call(typed[0], names().stride), 0) * simd::size_of(type)};
   if (!matrix.width || matrix.width > kMaxWidth) throw std::invalid_argument("bad width");
   return matrix;
 }
 
-// From `((weight, type), bias, scale, softcap)`.
+// From `(weight, bias, scale, softcap)`.
 Head head_of(const py::tuple& parts) {
   const void* const bias = parts[1].is_none() ? nullptr : memory_of(parts[1], "bias");
   return {matrix_of(parts[0], "weight"), static_cast<const char*>(bias), parts[2].cast<float>(),
@@ -42,12 +42,6 @@ std::unique_ptr<Table> new_table(const py::tuple& weight, std::vector<double> me
                                  threads);
 }
 
-bool matches(const Table& table, const py::tuple& weight, std::size_t threads) {
-  const Matrix weights = matrix_of(weight, "weight");
-  const WithoutGil released;
-  return table.fits(weights) && table.matches(weights, {nullptr, 0, weights.rows}, threads);
-}
-
 // For tests of the bound. False if a state has none.
 bool bounds(const Table& table, const py::tuple& parts, const py::tuple& hidden, py::handle logits,
             int planes) {
@@ -60,7 +54,8 @@ bool bounds(const Table& table, const py::tuple& parts, const py::tuple& hidden,
     if (!probe) return false;
     probes.push_back(std::move(*probe));
   }
-  return table.bound(head, probes, planes, {nullptr, 0, table.tokens}, 1);
+  table.bound(head, probes, planes, {nullptr, 0, table.tokens}, 1);
+  return true;
 }
 
 void head_logits(const py::tuple& parts, const py::tuple& hidden, py::handle logits,
@@ -88,7 +83,7 @@ Screened screen_head(const for_sampling::SamplerTables& tables, py::handle given
   if (head.weights.rows != call.tables.vocab_size || queries.all().size() != request.rows * count) {
     throw std::invalid_argument("the head does not fit the sampler");
   }
-  if (table && !table->fits(head.weights)) return {true};
+  if (table && !table->fits(head.weights)) throw std::invalid_argument("another head's table");
   const WithoutGil released;
   return screen(head, table, queries.all(), call);
 }
@@ -96,12 +91,8 @@ Screened screen_head(const for_sampling::SamplerTables& tables, py::handle given
 }  // namespace
 
 void bind_head(py::module_& module) {
-  py::class_<Table>(module, "HeadTable")
-      .def(py::init(&new_table))
-      .def("matches", &matches)
-      .def("bounds", &bounds);
+  py::class_<Table>(module, "HeadTable").def(py::init(&new_table)).def("bounds", &bounds);
   py::class_<Screened>(module, "Screened")
-      .def_readonly("is_stale", &Screened::is_stale)
       .def_readonly("bounded", &Screened::bounded)
       .def_readonly("exact", &Screened::exact)
       .def_readonly("cost", &Screened::cost);

@@ -53,16 +53,17 @@ std::ptrdiff_t item(py::handle tuple, int index) {
   return py::handle(number).cast<std::ptrdiff_t>();
 }
 
-void* address_of(py::handle tensor) {
-  return reinterpret_cast<void*>(call(tensor, names().data_ptr).cast<std::uintptr_t>());
+std::uintptr_t address_of(py::handle tensor) {
+  return call(tensor, names().data_ptr).cast<std::uintptr_t>();
 }
 
 // A tensor subclass may only wrap others.
-void* memory_of(py::handle tensor, const char* name) {
-  void* const address = address_of(tensor);
+void* own(std::uintptr_t address, const char* name) {
   if (!address) throw std::invalid_argument(std::string(name) + " has no memory of its own");
-  return address;
+  return reinterpret_cast<void*>(address);
 }
+
+void* memory_of(py::handle tensor, const char* name) { return own(address_of(tensor), name); }
 
 Column column_of(py::handle tensor, const char* name) {
   if (tensor.is_none()) return {};
@@ -180,7 +181,7 @@ class SamplerTables {
     }
     request.record = field(names().record).ptr() == Py_True;
     request.type = simd::FloatType(logit_type);
-    if (!status.is_none()) request.status = static_cast<std::int32_t*>(address_of(status));
+    if (!status.is_none()) request.status = static_cast<std::int32_t*>(memory_of(status, "status"));
     request.fill_token = fill_token_;
     request.threads = request.rows > 1 ? threads : 1;
     return request;

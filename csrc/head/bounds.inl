@@ -16,7 +16,7 @@ struct ByteArithmetic {
 // tanh is monotone, but ours is only close to it. This is eight times its error.
 constexpr float kSoftcapSlack = 0x1p-17f;
 
-bool bound_part(const Head& head, const Table& table, const std::vector<Probe>& probes, int planes,
+void bound_part(const Head& head, const Table& table, const std::vector<Probe>& probes, int planes,
                 Tokens tokens) {
   std::vector<const char*> queries;
   for (const Probe& probe : probes) {
@@ -24,10 +24,8 @@ bool bound_part(const Head& head, const Table& table, const std::vector<Probe>& 
   }
   const std::size_t width = padded(table.width);
   const float slack = head.softcap ? raised(head.softcap * double{kSoftcapSlack}) : 0;
-  std::uint64_t changes = 0;
   for (std::size_t start = 0; start < tokens.count; start += kLanes) {
     const Block block(tokens, start, reinterpret_cast<const char*>(table.row(0)), width);
-    for (std::size_t token : block.tokens) __builtin_prefetch(head.weights.row(token));
     const Floats offsets = block.gather(table.offsets.data());
     const Floats steps = block.gather(table.steps.data()),
                  errors = block.gather(table.errors.data());
@@ -47,9 +45,5 @@ bool bound_part(const Head& head, const Table& table, const std::vector<Probe>& 
       }
     };
     multiply_groups<ByteArithmetic>(block, queries, width, take);
-    for (std::size_t token : block.tokens) {
-      changes |= opening_of(head.weights, token) ^ table.openings[token];
-    }
   }
-  return !changes;
 }

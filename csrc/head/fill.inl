@@ -9,28 +9,6 @@ inline double total_of(Doubles lanes) {
   return total;
 }
 
-// Each step is one-to-one, so a change within any one word always shows.
-std::uint64_t checksum_of(const char* bytes, std::size_t size) {
-  constexpr int kVectors = kPadding / sizeof(Uints);
-  Uints states[kVectors] = {};
-  const auto absorb = [&](const char* line) {
-    for (int each = 0; each < kVectors; ++each) {
-      const Uints mixed =
-          (states[each] ^ load_lanes<Uints>(line + each * sizeof(Uints))) * 0x9E3779B1;
-      states[each] = mixed ^ mixed >> 15;
-    }
-  };
-  std::size_t done = 0;
-  for (; done + kPadding <= size; done += kPadding) absorb(bytes + done);
-  Line tail{};
-  std::memcpy(tail.bytes, bytes + done, size - done);
-  absorb(tail.bytes);
-  std::uint64_t words[kPadding / 8], sum = 0;
-  std::memcpy(words, states, sizeof words);
-  for (std::uint64_t word : words) sum = (sum ^ sum >> 29 ^ word) * 0x9E3779B97F4A7C15;
-  return sum;
-}
-
 template <simd::FloatType kType>
 inline void widen_row(const char* from, std::size_t width, double* to) {
   std::size_t column = 0;
@@ -54,8 +32,6 @@ void fill_part(const Matrix& weights, Table& table, Tokens tokens) {
   for (std::size_t index = 0; index < tokens.count; ++index) {
     const std::size_t token = tokens[index];
     const char* const from = weights.row(token);
-    table.openings[token] = opening_of(weights, token);
-    table.checksums[token] = checksum_of(from, weights.row_bytes());
     if (weights.type == Type::kFloat32) widen_row<Type::kFloat32>(from, weights.width, row);
     if (weights.type == Type::kFloat16) widen_row<Type::kFloat16>(from, weights.width, row);
     if (weights.type == Type::kBfloat16) widen_row<Type::kBfloat16>(from, weights.width, row);

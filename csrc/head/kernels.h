@@ -18,10 +18,8 @@ namespace atom_fast::head {
 
 struct Kernels {
   void (*multiply)(const Head&, const std::vector<Query>&, Tokens);
-  // False if a token's row no longer opens as it did.
-  bool (*bound)(const Head&, const Table&, const std::vector<Probe>&, int planes, Tokens);
+  void (*bound)(const Head&, const Table&, const std::vector<Probe>&, int planes, Tokens);
   void (*fill)(const Matrix& weights, Table&, Tokens);
-  std::uint64_t (*checksum)(const char* bytes, std::size_t size);
 };
 
 namespace baseline {

@@ -11,4 +11,4 @@ namespace {
 
 }  // namespace
 
-const Kernels kKernels = {multiply_part, bound_part, fill_part, checksum_of};
+const Kernels kKernels = {multiply_part, bound_part, fill_part};

@@ -82,7 +82,7 @@ class Screen {
       return result_;
     }
 
-    if (!bound(*table, screened, planes)) return {true};
+    bound(*table, screened, planes);
     allowance_ = whole / 2 / scattered_cost();
     team_for(call_.request.rows, threads_, [&](std::size_t row) { settle_row(row); });
     for (std::size_t query : screened) {
@@ -173,7 +173,7 @@ class Screen {
     result_.exact += group.size() * tokens.count;
   }
 
-  bool bound(const Table& table, const Group& group, int planes) {
+  void bound(const Table& table, const Group& group, int planes) {
     std::vector<std::optional<Probe>> found(group.size());
     team_for(group.size(), threads_, [&](std::size_t each) {
       const KeepingSubnormals guard;
@@ -185,10 +185,10 @@ class Screen {
       needs_[group[each]].has_bounds = true;
       probes.push_back(std::move(*found[each]));
     }
-    if (probes.empty()) return true;
+    if (probes.empty()) return;
     const Tokens tokens = tokens_of(union_of(group));
     result_.bounded = probes.size() * tokens.count;
-    return table.bound(head_, probes, planes, tokens, threads_);
+    table.bound(head_, probes, planes, tokens, threads_);
   }
 
   void settle_row(std::size_t row) {

@@ -18,7 +18,6 @@ struct Call {
 };
 
 struct Screened {
-  bool is_stale = false;               // The weights have changed, and the logits are no use.
   std::size_t bounded = 0, exact = 0;  // logits of each kind that were computed
   double cost = 0;                     // estimated, as a share of the cost without the table
 };

@@ -10,7 +10,6 @@ namespace atom_fast::head {
 namespace {
 
 constexpr std::size_t kHugePage = 2 << 20;
-constexpr std::size_t kTurns = 512;  // passes until every row has been checked in whole
 
 std::uint8_t* allocate(std::size_t size) {
   void* memory = nullptr;
@@ -66,8 +65,6 @@ Table::Table(const Matrix& weights, Centring centring, std::size_t threads)
       errors(tokens),
       sizes(tokens),
       norms(tokens),
-      openings(tokens),
-      checksums(tokens),
       bytes_(allocate(tokens * padded(width))) {
   for_parts({nullptr, 0, tokens}, width, threads,
             [&](Tokens part) { active_kernels().fill(weights, *this, part); });
@@ -107,30 +104,10 @@ std::optional<Probe> Table::probe(Query query, int planes) const {
   return probe;
 }
 
-bool Table::bound(const Head& head, const std::vector<Probe>& probes, int planes, Tokens wanted,
+void Table::bound(const Head& head, const std::vector<Probe>& probes, int planes, Tokens wanted,
                   std::size_t threads) const {
-  std::atomic<bool> unchanged{true};
-  for_parts(wanted, width * probes.size() / 4 + 1, threads, [&](Tokens part) {
-    if (!active_kernels().bound(head, *this, probes, planes, part)) unchanged = false;
-  });
-  // Masked rows take their turns too, or masks that alternate could hide a row for ever.
-  const std::size_t share = (tokens + kTurns - 1) / kTurns;
-  const std::size_t first = turn_++ % ((tokens + share - 1) / share) * share;
-  const Tokens due{nullptr, first, std::min(share, tokens - first)};
-  return unchanged && matches(head.weights, due, threads);
-}
-
-bool Table::matches(const Matrix& weights, Tokens wanted, std::size_t threads) const {
-  std::atomic<bool> unchanged{true};
-  for_parts(wanted, width, threads, [&](Tokens part) {
-    for (std::size_t index = 0; index < part.count; ++index) {
-      const std::size_t token = part[index];
-      const std::uint64_t found =
-          active_kernels().checksum(weights.row(token), weights.row_bytes());
-      if (found != checksums[token]) unchanged = false;
-    }
-  });
-  return unchanged;
+  for_parts(wanted, width * probes.size() / 4 + 1, threads,
+            [&](Tokens part) { active_kernels().bound(head, *this, probes, planes, part); });
 }
 
 }  // namespace atom_fast::head

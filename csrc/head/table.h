@@ -26,10 +26,8 @@
 // Adding the bias and scaling are monotone as rounded, and bounds.inl allows for the soft cap.
 #pragma once
 
-#include <atomic>
 #include <cmath>
 #include <cstdlib>
-#include <cstring>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -64,13 +62,9 @@ class Table {
   // None if the state has no bound.
   std::optional<Probe> probe(Query query, int planes) const;
 
-  // Writes upper bounds for the tokens. False if some weights have changed: it looks at the start
-  // of each token's row, and at whole rows in turn.
-  bool bound(const Head& head, const std::vector<Probe>& probes, int planes, Tokens tokens,
+  // Writes upper bounds for the tokens.
+  void bound(const Head& head, const std::vector<Probe>& probes, int planes, Tokens tokens,
              std::size_t threads) const;
-
-  // Whether these tokens' weights still have their checksums.
-  bool matches(const Matrix& weights, Tokens tokens, std::size_t threads) const;
 
   std::uint8_t* row(std::size_t token) const { return bytes_.get() + token * padded(width); }
 
@@ -79,7 +73,6 @@ class Table {
   const Centring centring;
   // By token: w.t, s, |e|, |s q| and |w|.
   std::vector<float> offsets, steps, errors, sizes, norms;
-  std::vector<std::uint64_t> openings, checksums;
 
  private:
   struct Free {
@@ -88,20 +81,9 @@ class Table {
 
   std::unique_ptr<std::uint8_t, Free> bytes_;
   double largest_ = 1;  // of the factors by token
-  mutable std::atomic<std::size_t> turn_{0};
 };
 
 // A float at least as large, with the slack that the float32 sum needs.
 inline float raised(double value) { return value + std::abs(value) * kFloatSlack + kTiny; }
-
-inline std::uint64_t opening_of(const Matrix& weights, std::size_t token) {
-  std::uint64_t bytes = 0;
-  if (weights.row_bytes() >= sizeof bytes) {
-    std::memcpy(&bytes, weights.row(token), sizeof bytes);
-  } else {
-    std::memcpy(&bytes, weights.row(token), weights.row_bytes());
-  }
-  return bytes;
-}
 
 }  // namespace atom_fast::head

@@ -199,8 +199,10 @@ def test_the_head_is_kept_until_the_model_changes(change, builds):
     assert len(builds) == count
 
 
-def test_each_call_finds_a_value_written_behind_torchs_back(monkeypatch):
-    model, bounded, screen = new(vocab_size=6000, hidden_size=64), [], _native.screen_head
+def test_a_model_from_a_file_gets_a_table_that_is_never_stale(monkeypatch, tmp_path):
+    built, bounded, screen = new(vocab_size=6000, hidden_size=64), [], _native.screen_head
+    built.save_pretrained(tmp_path)
+    model = type(built).from_pretrained(tmp_path)
 
     def noting(*arguments):
         bounded.append((screened := screen(*arguments)).bounded)
@@ -213,8 +215,8 @@ def test_each_call_finds_a_value_written_behind_torchs_back(monkeypatch):
     assert first_token(fuse_head=True) != [4321]
     hidden = model.model(torch.tensor([[5, 9]])).last_hidden_state[0, -1].detach()
     model.lm_head.weight.data[4321, 8:] = 9 * hidden[8:]
-    assert first_token(fuse_head=True) == first_token() == [4321]
-    assert bounded == [6000, 6000]
+    assert first_token(fuse_head=True) == first_token(fuse_head=True) == first_token() == [4321]
+    assert bounded == [6000, 0, 6000]
 
 
 def test_a_scale_in_a_tensor_is_followed():

@@ -1,4 +1,4 @@
-// The head's logits, bounds, checksums and screening on every instruction set, with no Python.
+// The head's logits, bounds and screening on every instruction set, with no Python.
 // Each matrix ends where its allocation does, so a sanitizer sees any access past it.
 //
 // The digest that it prints covers every logit and token, and is the same on all machines.
@@ -194,26 +194,13 @@ const char* fault_in_table(Trial& trial, head::Tokens tokens, const std::vector<
       if (!probe) return "no probe";
       probes.push_back(std::move(*probe));
     }
-    if (!table.bound(trial.head, probes, planes, tokens, trial.threads)) return "a false alarm";
+    table.bound(trial.head, probes, planes, tokens, trial.threads);
     for (std::size_t each = 0; each < bounds.size(); ++each) {
       const std::size_t query = each / trial.vocab_size, token = each % trial.vocab_size;
       const double room = expected[each] == kUnwritten ? 0 : room_of(trial, query, token, planes);
       if (!(bounds[each] >= expected[each])) return "a bound below its logit";
       if (bounds[each] > expected[each] + room) return "a loose bound";
     }
-  }
-
-  const auto matches = [&] { return table.matches(trial.head.weights, tokens, trial.threads); };
-  if (!matches()) return "a false alarm";
-  char* const row = trial.weights.start(tokens[trial.random() % tokens.count]);
-  const std::size_t size = trial.head.weights.row_bytes();
-  for (std::size_t place : {std::size_t{0}, std::size_t(trial.random() % size), size - 1}) {
-    const char bit = 1 << trial.random() % 8;
-    row[place] ^= bit;
-    const bool is_missed =
-        matches() || (!place && table.bound(trial.head, probes, 2, tokens, trial.threads));
-    row[place] ^= bit;
-    if (is_missed) return "a change that went unnoticed";
   }
   return nullptr;
 }
@@ -266,7 +253,6 @@ const char* fault_in_screening(int number, int& saving, std::uint64_t& digest) {
   const head::Table table(trial.head.weights, trial.centring, trial.threads);
   const head::Screened screened =
       head::screen(trial.head, &table, for_mixed.all(), {tables, request, {}, 1, 0});
-  if (screened.is_stale) return "a false alarm";
   saving += screened.exact < screened.bounded / 2;
   const std::vector<std::int64_t> drawn = step(tables, request, mixed);
   for (std::int64_t value : drawn) absorb(digest, value);

@@ -201,10 +201,18 @@ def _assign(weight, row):
     weight.data = weight.detach().index_copy(0, torch.tensor([4321]), row)
 
 
+def _optimize(weight, row):
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[4321, 8:] = -9 * row[0, 8:]
+    torch.optim.SGD([weight], lr=1, fused=True).step()
+
+
 CHANGES = {
     "in place": lambda weight, row: weight.detach()[4321].copy_(row[0]),
     "one value": lambda weight, row: weight.detach()[4321, 40].fill_(1000 * row[0, 40]),
     "new memory": _assign,
+    "later columns through data": lambda weight, row: weight.data[4321, 8:].add_(9 * row[0, 8:]),
+    "a fused optimizer": _optimize,
     "a row through data": lambda weight, row: weight.data[4321].copy_(row[0]),
     "a row through NumPy": lambda weight, row: weight.detach().numpy().__setitem__(4321, row[0]),
     "a column through data": lambda weight, row: weight.data[:, 40].copy_(
@@ -238,27 +246,34 @@ def test_a_new_type_and_a_new_bias_are_noticed():
     assert assert_same_step(sampler, hidden, head).item() == 99
 
 
-@pytest.mark.parametrize("compares", [False, True])
-def test_one_value_written_behind_torchs_back_is_found(compares):
+def test_one_head_does_not_hide_a_write_from_another():
     weight, hidden = normal(VOCAB, WIDTH), normal(1, WIDTH)
-    head, sampler = OutputHead(weight), Sampler(SamplingParams(temperature=0, seed=0), VOCAB)
+    first, sampler = OutputHead(weight), Sampler(SamplingParams(temperature=0, seed=0), VOCAB)
     weight.data[4321, 40] = 1000 * hidden[0, 40]
-    if compares:
-        head._compare_weights()
-    tokens = [sampler.step_from_hidden(hidden, head).item() for _ in range(1 if compares else 512)]
-    assert tokens[-1] == 4321
+    second = OutputHead(weight)
+    assert [sampler.step_from_hidden(hidden, each).item() for each in (second, first)] == [4321] * 2
 
 
-@pytest.mark.parametrize("token", [4321, 4321 + 12])  # They take their turns one after the other.
-def test_alternating_masks_hide_no_row_from_its_turn(token):
+@pytest.mark.parametrize("memory", ["NumPy's", "lent to NumPy", "shared"])
+def test_memory_that_others_can_write_to_gets_no_table(screenings, memory):
     weight, hidden = normal(VOCAB, WIDTH), normal(1, WIDTH)
-    head, sampler = OutputHead(weight), Sampler(SamplingParams(temperature=0, seed=0), VOCAB)
-    weight.data[token, 40] = 1000 * hidden[0, 40]
-    lower_half = torch.full((1, VOCAB // 64), -1, dtype=torch.int32)
-    for _ in range(256):
-        sampler.step_from_hidden(hidden, head)
-        sampler.step_from_hidden(hidden, head, lower_half)
-    assert sampler.step_from_hidden(hidden, head).item() == token
+    array = weight.share_memory_().numpy() if memory == "shared" else weight.numpy()
+    head = OutputHead(torch.from_numpy(array) if memory == "NumPy's" else weight)
+    sampler = Sampler(SamplingParams(temperature=0, seed=0), VOCAB)
+    assert sampler.step_from_hidden(hidden, head).item() != 4321
+    array[4321, 40] = 1000 * hidden[0, 40]
+    assert sampler.step_from_hidden(hidden, head).item() == 4321
+    assert not any(each.bounded for each in screenings)
+
+
+def test_reading_keeps_the_table_and_a_write_moves_no_memory():
+    layer, hidden = torch.nn.Linear(WIDTH, VOCAB), normal(1, WIDTH)
+    address, head = layer.weight.data_ptr(), OutputHead(layer.weight)
+    table = head._table.current()
+    layer(hidden), head.logits(hidden), Sampler(TOP_K, VOCAB).step_from_hidden(hidden, head)
+    assert head._table.current() is table is not None
+    layer.weight.data[0] = 0
+    assert layer.weight.data_ptr() == address
 
 
 def test_every_backend_takes_hidden_states(backend):
