@@ -1,5 +1,6 @@
 """Reads the sampling fields of a request to an OpenAI-style API, with vLLM's extra ones."""
 
+import difflib
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -37,6 +38,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _PENALTY_WINDOWS = {"repeat_last_n": (-1,), "repetition_penalty_range": (0,), "rep_pen_range": (0,)}
 
+_READ = (
+    *_NUMBERS,
+    *_PENALTIES,
+    *("top_k", "min_tokens", "seed", "logit_bias", "bad_words"),
+    *("stop_token_ids", "allowed_token_ids"),
+)
+# Real fields that only look like one that we read.
+_LOOKALIKES = ("max_tokens", "speed", "bos_token_id", "eos_token_id", "pad_token_id")
+_LOOKALIKES += ("logit_bias_type", "prompt_token_ids", "dynatemp_mode", "repetition_detection")
+_LONGEST_NAME = 64
+
 
 def read_request(request: Any, most: int) -> dict[str, Given]:
     """By the name of each parameter that the request sets. No list may be longer than `most`."""
@@ -47,6 +59,10 @@ def read_request(request: Any, most: int) -> dict[str, Given]:
     if any(fields.get(name, off) != off for name, off in zip(_PENALTIES, (1, 0, 0), strict=True)):
         unsupported |= _PENALTY_WINDOWS
     refuse_unsupported("the request", fields, unsupported)
+
+    for field, value in fields.items():
+        if field not in {*_READ, *unsupported, *_PENALTY_WINDOWS, *_LOOKALIKES, "extra_body"}:
+            _refuse_if_misplaced(field, value)
 
     found = {"dialect": Given("dialect", "vllm")}
     for field, value in fields.items():
@@ -70,6 +86,34 @@ def read_request(request: Any, most: int) -> dict[str, Given]:
         elif field == "allowed_token_ids":
             found["allowed_tokens"] = Given(field, value)
     return found
+
+
+def _refuse_if_misplaced(field: Any, value: Any) -> None:
+    """An API gains fields, so unknown ones pass, unless they seem meant for the sampler."""
+    if meant := _meant_by(field):
+        raise ValueError(f"the request sets {field!r}, which is no field: did you mean {meant!r}?")
+    holds_users_keys = field == "metadata" or str(field).endswith("_kwargs")
+    if isinstance(value, Mapping) and not holds_users_keys:
+        for inner in _set_fields(field, value):
+            if meant := _meant_by(inner) or (inner in _UNSUPPORTED and inner):
+                raise ValueError(
+                    f"the request sets {inner!r} inside {reprlib.repr(field)}, where it has no "
+                    f"effect: set {meant!r} in the request itself"
+                )
+
+
+def _meant_by(name: Any) -> str | None:
+    if not isinstance(name, str) or len(name) > _LONGEST_NAME or name in _LOOKALIKES:
+        return None
+    known = {_letters(field): field for field in (*_READ, *_LOOKALIKES)} | {"temp": "temperature"}
+    letters = _letters(name)
+    swapped = [each for each in known if sorted(each) == sorted(letters)]
+    close = swapped or difflib.get_close_matches(letters, known, 1, 0.8)
+    return next((known[each] for each in close if known[each] in _READ), None)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _set_fields(name: str, fields: Any) -> dict[str, Any]:

@@ -118,3 +118,34 @@ def test_no_parameter_of_ours_is_passed_over(name):
 def test_a_request_is_a_mapping(given):
     with pytest.raises(TypeError, match="request must be a dict"):
         Params.from_openai(given)
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"temprature": 0.2}, "'temprature'.*did you mean 'temperature'"),
+        ({"temp": 0.2}, "did you mean 'temperature'"),
+        ({"topP": 0.5}, "did you mean 'top_p'"),
+        ({"tpo_k": 5}, "did you mean 'top_k'"),
+        ({"Seed": 5}, "did you mean 'seed'"),
+        ({"extra_body": {"frequency-penalty": 1}}, "did you mean 'frequency_penalty'"),
+        ({"options": {"num_ctx": 9, "temperature": 0}}, "inside 'options'.* set 'temperature'"),
+        ({"generationConfig": {"topK": 3}}, "inside 'generationConfig'.* set 'top_k'"),
+        ({"options": {"repeat_penalty": 1.2}}, "'repeat_penalty' inside 'options'"),
+    ],
+    ids=str,
+)
+def test_a_misspelt_or_misplaced_field_is_named(request_, message):
+    with pytest.raises(ValueError, match=message):
+        Params.from_openai(request_)
+
+
+def test_other_fields_of_real_apis_pass():
+    names = """max_tokens max_completion_tokens max_new_tokens stop top_logprobs store speed echo
+        prompt_logprobs prompt_token_ids return_token_ids eos_token_id allowed_tools request_id
+        reasoning_effort service_tier stream_options truncate_prompt_tokens skip_special_tokens
+        dry_penalty_last_n mirostat_tau n_predict n_keep n_probs template top_n a_future_field"""
+    request = dict.fromkeys(names.split(), 1)
+    request |= {"metadata": {"seed": "7"}, "chat_template_kwargs": {"temperature": 1}}
+    request |= {"guided_json": {"properties": {"temperature": {}}}, "options": {"seed": None}}
+    assert Params.from_openai(request) == vllm()
