@@ -54,7 +54,7 @@ def read_edits(row: RowScratch, header: tl.tensor, history: tl.tensor, entries: 
     return Edits(
         history + length - seen,
         entries,
-        tl.where(int_field(header, "counts_new_only") != 0, seen - new, 0),
+        tl.where(int_field(header, "sees_new_only") != 0, seen - new, 0),
         seen,
         unbiased,
         unbiased + int_field(header, "bias_end"),

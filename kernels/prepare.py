@@ -38,7 +38,7 @@ class _Bans(NamedTuple):
     first_entry: tl.tensor
     stop_end: tl.tensor
     entries_end: tl.tensor
-    longest_word: tl.tensor
+    longest_word: tl.tensor  # that what the row has seen could complete
 
 
 @triton.jit
@@ -112,16 +112,18 @@ def prepare(
 
 @triton.jit
 def _read_bans(header: tl.tensor) -> _Bans:
-    too_early = tl.load(header + field("step")) < tl.load(header + field("min_tokens"))
+    step, length = tl.load(header + field("step")), int_field(header, "length")
+    too_early = step < tl.load(header + field("min_tokens"))
     stop_end = int_field(header, "stop_end")
+    seen = tl.where(int_field(header, "sees_new_only") != 0, tl.minimum(step, length), length)
     return _Bans(
-        int_field(header, "length"),
+        length,
         int_field(header, "ban_window"),
         int_field(header, "no_repeat_ngram"),
         tl.where(too_early, int_field(header, "forced_end"), stop_end),
         stop_end,
         int_field(header, "bad_words_end"),
-        int_field(header, "longest_bad_word"),
+        tl.minimum(int_field(header, "longest_bad_word"), seen.to(tl.int32) + 1),
     )
 
 
@@ -210,13 +212,12 @@ def _ban_from_entries(
 ) -> None:
     """Applies `stop_tokens` and `bad_words`, [BLOCK] entries at a time."""
     length, stop_end, end = bans.length, bans.stop_end, bans.entries_end
-    longest = tl.minimum(bans.longest_word, length + 1)
     for start in range(bans.first_entry, end, BLOCK):
         places = start + tl.arange(0, BLOCK)
         sizes = tl.load(entries + 2 * places + 1, mask=places < end, other=0)
         sizes = tl.where(places < stop_end, 1, sizes)  # A stop token is a bad word of one token.
-        completes = (sizes > 0) & (sizes <= length + 1)
-        for back in range(1, longest):
+        completes = (sizes > 0) & (sizes <= tl.maximum(bans.longest_word, 1))
+        for back in range(1, bans.longest_word):
             earlier = tl.load(entries + 2 * (places - back), mask=back < sizes, other=0)
             completes &= (back >= sizes) | (earlier == tl.load(history + length - back))
         _ban(row, tl.load(entries + 2 * places, mask=completes, other=0), completes)

@@ -337,8 +337,8 @@ class SamplingParams(PickledByName):
     dialect: str = parameter(
         "transformers",
         _dialect,
-        # Whether frequency and presence count only the window's tokens since the reset.
-        Field("i8", lambda params, _: params.dialect == "vllm", "counts_new_only"),
+        # Whether frequency, presence and bad words see only the tokens since the reset.
+        Field("i8", lambda params, _: params.dialect == "vllm", "sees_new_only"),
         # Whether top-p takes its share of what min-p has left.
         Field("i8", lambda params, _: params.dialect == "vllm", "min_p_first"),
         Field("f8", _nucleus_scale, "nucleus_scale"),

@@ -98,7 +98,8 @@ def allowed_tokens(
     if step < params.min_tokens:
         allowed[list(params.stop_tokens)] = False
 
-    phrases = [list(word) for word in params.bad_words]
+    seen = history[max(len(history) - step, 0) :] if params.dialect == "vllm" else history
+    phrases = [list(word) for word in params.bad_words if len(word) <= len(seen) + 1]
     if size := params.no_repeat_ngram:
         phrases += [history[start : start + size] for start in range(len(history) - size + 1)]
     for *opening, last in phrases:

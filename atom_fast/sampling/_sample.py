@@ -33,7 +33,7 @@ def sample(
         params: one for all rows, which then draw independently, or one per row.
         history: one list of token ids per row.
         step: how many tokens were generated so far; one count, or one per row. A seeded draw needs
-            it, as do the vllm dialect's frequency and presence penalties. Otherwise it is 0.
+            it, as do the vllm dialect's bad words, frequency and presence. Otherwise it is 0.
         bitmask: int32 `[rows, words]`; bit `t % 32` of word `t // 32` allows token `t`.
         backend: "auto", "reference", "cpu" or "triton".
         strict: unless False, a row that fails raises `SamplingError`. With False it gives token 0.
@@ -52,7 +52,7 @@ def sample(
         raise ValueError("a seeded draw needs step, or a loop would use the same noise every time")
     if step is None and history is not None and any(_counts_by_step(row.params) for row in rows):
         raise ValueError(
-            "the vllm dialect's frequency and presence penalties need step, "
+            "the vllm dialect's bad words and its frequency and presence penalties need step, "
             "which says how many of the history's last tokens they see"
         )
     steps = counts("step", 0 if step is None else step, count)
@@ -71,7 +71,9 @@ def sample(
 
 
 def _counts_by_step(params: SamplingParams) -> bool:
-    return params.dialect == "vllm" and bool(params.frequency_penalty or params.presence_penalty)
+    has_words = any(len(word) > 1 for word in params.bad_words)
+    has_counts = bool(params.frequency_penalty or params.presence_penalty)
+    return params.dialect == "vllm" and (has_words or has_counts)
 
 
 def _histories(history: Any, rows: int) -> list[Any]:

@@ -16,7 +16,7 @@ struct Reach {
     const auto if_long = [](std::size_t size) { return size < kWorthAnIndex ? 0 : size; };
     if (if_long(row.penalized().size)) {
       counted = row.counted().size;
-      if (header.counts_new_only && header.repetition_penalty != 1) seen = row.penalized().size;
+      if (header.sees_new_only && header.repetition_penalty != 1) seen = row.penalized().size;
     }
     banned = if_long(row.banned().size);
     const std::uint64_t n = header.no_repeat_ngram;

@@ -40,7 +40,7 @@ void ban_bad_words(const RowView& row, Workspace& workspace) {
     const Entry* const last = row.bad_words.items + index;
     // On a token that ends no word this wraps round, and is too long.
     const std::size_t opening = std::size_t(last->value) - 1;
-    if (opening > std::min(index, row.history.size)) continue;
+    if (opening > std::min(index, row.worded().size)) continue;
     const auto same = [](const Entry& entry, std::int32_t token) { return entry.key == token; };
     if (std::equal(last - opening, last, row.history.end() - opening, same)) {
       ban(row, last->key, workspace);

@@ -39,7 +39,7 @@ enum class Status : std::int32_t {
   FIELD(std::int64_t, top_k)            \
   FIELD(double, nucleus)                \
   FIELD(double, min_gap)                \
-  FIELD(std::int64_t, counts_new_only)  \
+  FIELD(std::int64_t, sees_new_only)    \
   FIELD(std::int64_t, min_p_first)      \
   FIELD(double, nucleus_scale)          \
   FIELD(std::int64_t, bias_end)         \
@@ -95,10 +95,13 @@ struct RowView {
 
   bool has_token(std::int32_t token) const { return std::uint32_t(token) < vocab_size; }
 
-  // The ends of the history that the repetition penalty, the other two, and the bans look at.
+  // The ends of the history that the repetition penalty, the other two, bad words and bans see.
   Run<std::int32_t> penalized() const { return history.last(header.penalty_window); }
   Run<std::int32_t> counted() const {
-    return header.counts_new_only ? penalized().last(header.step) : penalized();
+    return header.sees_new_only ? penalized().last(header.step) : penalized();
+  }
+  Run<std::int32_t> worded() const {
+    return header.sees_new_only ? history.last(header.step) : history;
   }
   Run<std::int32_t> banned() const {
     return header.no_repeat_ngram == 1 ? history : history.last(header.ban_window);

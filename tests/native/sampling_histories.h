@@ -70,7 +70,7 @@ class Walk {
     header.frequency_penalty = among({0, 1, -1}) / 64.0;
     header.presence_penalty = among({0, 1});
     header.penalty_window = among({0, 20, 300, 1 << 28, 1 << 28});
-    header.counts_new_only = below(2);
+    header.sees_new_only = below(2);
     header.ban_window = among({0, 0, 4, 260});
     header.no_repeat_ngram = among({0, 1, 2, 3, 4, 30, 400});
     header.bias_end = below(2);

@@ -97,3 +97,18 @@ def test_sample_needs_step_to_tell_vllms_prompt_from_its_output(backend):
     with pytest.raises(ValueError, match="need step"):
         backend.sample([[3, 2, 1]], params, history=[[0, 1]])
     assert backend.sample([[3, 2, 1]] * 2, params, history=[[0, 1]] * 2, step=[1, 2]) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "step", "token"), [("vllm", 1, 4), ("vllm", 2, 0), ("transformers", 0, 0)]
+)
+def test_vllms_bad_words_see_only_the_output(backend, dialect, step, token):
+    params = Params(bad_words=[[2, 3, 4], [1]], temperature=0, dialect=dialect)
+    assert backend.sample([[1, 3, 0, 0, 2]], params, history=[[2, 3]], step=step) == [token]
+
+
+def test_vllms_bad_words_need_step_too():
+    params = Params(bad_words=[[3, 4]], temperature=0, dialect="vllm")
+    assert REFERENCE.sample([[0, 0, 0, 0, 1]], params, history=[[3]], step=0) == [4]
+    with pytest.raises(ValueError, match="need step"):
+        REFERENCE.sample([[0, 0, 0, 0, 1]], params, history=[[3]])
