@@ -6,7 +6,9 @@ the tests build for a GPU that they do not have exactly what a GPU would run.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+
+from atom_fast._base.errors import Status
+from atom_fast._contract import layout
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -50,6 +55,16 @@ def follow_previous_launch(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Triton's key for its disk cache skips the dicts, enums and classes that a kernel reads."""
+
+    def hash(self) -> str:
+        key = hashlib.sha256(repr((super().hash(), layout.HEADER, list(Status))).encode())
+        for file in sorted(Path(__file__).parent.glob("*.py")):
+            key.update(file.read_bytes())
+        return key.hexdigest()
 
 
 class Kernel:
@@ -93,7 +108,7 @@ class Kernel:
         if target.backend == "cuda" and self._warps >= 8:
             # Two programs on each multiprocessor take 256 rows in one wave.
             options["maxnreg"] = _PROCESSOR_REGISTERS // (2 * 32 * self._warps)
-        source = ASTSource(self._function, signature, constants, hints)
+        source = _Source(self._function, signature, constants, hints)
         return triton.compile(source, target=target, options=options)
 
     def bind(self, programs: int) -> Callable[..., None]:

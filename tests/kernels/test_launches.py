@@ -1,9 +1,13 @@
+import types
+
+import numpy as np
 import pytest
 import torch
 
 from atom_fast import Sampler, SamplingError
 from atom_fast import SamplingParams as Params
-from atom_fast.kernels.launch import Kernel
+from atom_fast._contract import layout
+from atom_fast.kernels.launch import Kernel, _Source
 from atom_fast.kernels.sizes import Tiles, scratch_sizes
 from atom_fast.sampling._row_state import _SPARE_ENTRIES, _SPARE_HISTORY
 from tests.sampling.helpers import saved, scrambled
@@ -80,3 +84,12 @@ def test_the_kernels_check_slots_themselves(triton_backend, monkeypatch):
         sampler.step(triton_backend.tensor([[0, 0, 0, 1]] * 6), slots=slots)
     assert caught.value.tokens.tolist() == [1, 1, 3, 1, 1, 1]
     assert saved(sampler, "history") == [[], [], [3]]
+
+
+def test_another_layout_is_another_key_of_the_disk_cache(monkeypatch):
+    source = _Source(types.SimpleNamespace(__name__="kernel", cache_key="unchanged"), {})
+    key = source.hash()
+    assert source.hash() == key
+    first, second, *rest = layout.HEADER.descr
+    monkeypatch.setattr(layout, "HEADER", np.dtype([second, first, *rest]))
+    assert source.hash() != key
