@@ -8,7 +8,7 @@ import lazy_loader
 # Lets a source checkout find the extension of an installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each package lists its exports in its __init__.pyi. They load on first use, so that code which
 # needs no tensors does not wait for torch.
