@@ -65,6 +65,13 @@ def needs_total(outputs: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def fail(status: tl.tensor, alarm: tl.tensor, code: tl.tensor) -> None:
+    """Atomic, as all programs share the alarm, and bad or repeated slots share a status."""
+    tl.atomic_xchg(status, code, sem="relaxed")
+    tl.atomic_xchg(alarm, 1, sem="relaxed")
+
+
+@triton.jit
 def deliver(
     row: RowScratch,
     tables: tl.tuple,
@@ -77,18 +84,17 @@ def deliver(
     """Writes this program's outputs, and appends the token to its row if `record` is set.
 
     Pointers, with s = state rows + 1: `headers` int64 [s, HEADER_FIELDS], `histories` int32
-    [s, history_stride], `status` int32 [s], `out` int64 [rows], `logprobs` float32 [rows].
-    A stride of -1 stands for an output that is not wanted.
+    [s, history_stride], `status` int32 [s], `alarm` one int32, `out` int64 [rows], `logprobs`
+    float32 [rows]. A stride of -1 stands for an output that is not wanted.
     """
-    headers, histories, history_stride, status, fill_token, record = tables
+    headers, histories, history_stride, status, alarm, fill_token, record = tables
     out, out_stride, logprobs, logprobs_stride = outputs
     index = tl.program_id(0).to(tl.int64)
     drawn = (outcome == DRAW) | (outcome == FORCED)
     token = tl.where(drawn, token, fill_token)
     tl.store(row.plan + field("token"), token)
     if outcome > 0:
-        # Bad or repeated slots lead several programs to one status.
-        tl.atomic_xchg(status + position.state_row, outcome, sem="relaxed")
+        fail(status + position.state_row, alarm, outcome)
     if out_stride >= 0:
         tl.store(out + index * out_stride, token)
     if logprobs_stride >= 0:

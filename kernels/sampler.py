@@ -56,8 +56,10 @@ class TritonBackend:
 
     tiles = Tiles()
 
-    def __init__(self, state: Tables, fill_token: int) -> None:
+    def __init__(self, state: Tables, fill_token: int, alarm: torch.Tensor | None) -> None:
+        """A failed row sets the first of `alarm`'s two int32, which the host may be watching."""
         self._state = state
+        self._alarm = state.status.new_zeros(2) if alarm is None else alarm
         self._fill_token = fill_token
         self._tiles = self.tiles
         self._index = state.device.index
@@ -152,10 +154,11 @@ class TritonBackend:
         first = address(drafts) if draft_count else headers
         staging = (first, draft_count, headers, slots, failures, drawn)
         rooms = (address(state.header), address(state.history), state.history.stride(0))
-        tables = (*rooms, address(state.status), self._fill_token, 0)  # The step records nothing.
+        heard, unheard = map(address, self._alarm.split(1))
+        tables = (*rooms, address(state.status), heard, self._fill_token, 0)  # Nothing is recorded.
         chosen = step.no_slots if request.slots is None else (address(request.slots), rows)
         tokens, peeking = address(request.tokens), counts is None
-        ending = tables if peeking else (*rooms, failures, self._fill_token, 0)
+        ending = tables if peeking else (*rooms, failures, unheard, self._fill_token, 0)
         outputs = (tokens if peeking else drawn, 1, *step.no_logprobs)
 
         sizes = (state.rows, state.vocab_size)
@@ -204,7 +207,8 @@ class TritonBackend:
         headers, histories = address(state.header), address(state.history)
         history_stride, scan_tiles = state.history.stride(0), self._scan_tiles()
         tables = (headers, histories, history_stride)
-        ending = (*tables, address(state.status), self._fill_token, int(shape.record))
+        failures = (address(state.status), address(self._alarm))
+        ending = (*tables, *failures, self._fill_token, int(shape.record))
         # Bound even if unused, so that neither new parameters nor a capture compile anything.
         wide_launches = (
             _bind(kernels.split, rows * self._tiles.parts, sizes.part_room),

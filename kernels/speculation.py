@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.launch import follow_previous_launch
+from atom_fast.kernels.outcome import fail
 from atom_fast.kernels.prepare import STAGED_SLOT, find_state_row
 from atom_fast.kernels.workspace import (
     DRAW,
@@ -106,7 +107,7 @@ def record_verified(
     """
     follow_previous_launch(OVERLAP)
     drafts, draft_count, staged_headers, staged_slots, failures, drawn = staging
-    headers, histories, history_stride, status, fill_token, _ = tables
+    headers, histories, history_stride, status, alarm, fill_token, _ = tables
     index = tl.program_id(0).to(tl.int64)
     first = index * (draft_count + 1)
     state_row = tl.load(staged_slots + first * STAGED_SLOT)
@@ -133,8 +134,7 @@ def record_verified(
         tl.store(histories + state_row * history_stride + length + places, tokens, places < count)
     tl.store(counts + index, count)
     if code != 0:
-        # Bad or repeated slots lead several programs to one status.
-        tl.atomic_xchg(status + state_row, code, sem="relaxed")
+        fail(status + state_row, alarm, code)
     if count > 0:
         tl.store(headers + state_row * HEADER_FIELDS + field("length"), length + count)
         tl.store(headers + state_row * HEADER_FIELDS + field("step"), step + count)

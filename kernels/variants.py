@@ -53,7 +53,7 @@ _ARGUMENTS: dict[str, Argument | list[Argument]] = {
     "distribution": Argument("*fp32"),
     # As `prepare`, `outcome.deliver`, `describe` and `stage_drafts` unpack them.
     "inputs": [Argument(each) for each in ("*i32", "i64", "i32", "*i64", "i32")],
-    "tables": [Argument(each) for each in ("*i64", "*i32", "i32", "*i32", "i32", "i32")],
+    "tables": [Argument(each) for each in ("*i64", "*i32", "i32", "*i32", "*i32", "i32", "i32")],
     "report": [Argument(each) for each in ("i32", "*fp32", "*fp32", "*i64", "*fp32", "i32")],
     "outputs": [Argument(each) for each in ("*i64", "i64", "*fp32", "i64")],
     "staging": [Argument(each) for each in ("*i64", "i32", "*i64", "*i64", "*i32", "*i64")],

@@ -21,13 +21,15 @@ from atom_fast.reference.report import Ranking, ranking
 from atom_fast.sampling._row_state import RowState
 
 
-def new_backend(name: str, state: RowState, fill_token: int, device: torch.device) -> Backend:
+def new_backend(
+    name: str, state: RowState, fill_token: int, device: torch.device, alarm: torch.Tensor | None
+) -> Backend:
     """`name` is `choose_backend`'s answer, and `device` is where the requests' tensors will be."""
     backend: Backend
     if name == "triton":
         from atom_fast.kernels.sampler import TritonBackend
 
-        backend = TritonBackend(state, fill_token)
+        backend = TritonBackend(state, fill_token, alarm)
     else:
         backend = (CpuBackend if name == "cpu" else ReferenceBackend)(state, fill_token)
     return backend if device == state.device else ThroughHost(backend)

@@ -23,6 +23,7 @@ from atom_fast._contract.params import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB, chec
 from atom_fast._contract.params import SamplingParams as SamplingParams
 from atom_fast._contract.request import MAX_TOP, Report, Request
 from atom_fast.kernels.backends import choose_backend
+from atom_fast.sampling._alarm import Alarm
 from atom_fast.sampling._arguments import (
     check_host_slots,
     check_output,
@@ -75,8 +76,8 @@ class Sampler(PickledByName):
         rows: defaults to one for each params given.
         device: where the logits will be.
         backend: "auto" is "triton" on CUDA and "cpu" elsewhere; "reference" is the oracle.
-        strict: whether each call checks for failed rows at once. None means yes, except on a GPU,
-            where that would synchronise: call `check` there when you read tokens back.
+        strict: True raises a row's failure in its own call, and False leaves it to `check`. None is
+            True, except on a GPU, where that would wait: there a later call raises it.
         fill_token: what a failed or skipped row gives.
         max_history: room for a row's history, in tokens. None grows until a graph is captured.
         max_entries: likewise for the ids in a row's `logit_bias`, `forced`, `stop_tokens` and
@@ -104,10 +105,8 @@ class Sampler(PickledByName):
         if max_entries is not None:
             max_entries = integer("max_entries", max_entries, 0, MAX_ENTRIES)
         device = resolve_device(device)
-        listed, strict = (
-            new_rows(params, rows),
-            optional_flag("strict", strict, device.type != "cuda"),
-        )
+        listed = new_rows(params, rows)
+        strict = None if strict is None else optional_flag("strict", strict, True)
         self._start(
             listed, vocab_size, device, backend, strict, fill_token, max_history, max_entries
         )
@@ -119,16 +118,18 @@ class Sampler(PickledByName):
         vocab_size: int,
         device: torch.device,
         backend: str,
-        strict: bool,
+        strict: bool | None,
         fill_token: int = 0,
         max_history: int | None = None,
         max_entries: int | None = None,
     ) -> None:
         chosen, home = choose_backend(backend, device)
-        self._device, self._strict = device, strict
+        self._alarm = Alarm(home) if strict is None and _is_asynchronous(home) else None
+        self._device, self._strict = device, strict is not False and self._alarm is None
         self._backend_name, self._fill_token = backend, fill_token
         self._state = RowState(rows, vocab_size, home, max_history, max_entries)
-        self._backend = new_backend(chosen, self._state, fill_token, device)
+        alarm = self._alarm and self._alarm.words
+        self._backend = new_backend(chosen, self._state, fill_token, device, alarm)
         self._slots_on_host = home.type == "cpu"
         self._loaded_failures = False  # A backend reports only its own.
         # Quicker than torch.empty, which has a type and a device to parse.
@@ -407,8 +408,12 @@ class Sampler(PickledByName):
             slots = torch.arange(state.rows, device=state.device)
         if tokens.is_cpu and slots.is_cpu:
             token_ids("tokens", tokens[slots >= 0], state.vocab_size)
+        if self._alarm:
+            self._heed(self._alarm)
         state.accept(tokens.to(state.device, non_blocking=True), slots)
-        if self._strict:
+        if self._alarm:
+            self._alarm.follow(state.status)
+        elif self._strict:
             self._check()
 
     @outside_graphs
@@ -466,6 +471,8 @@ class Sampler(PickledByName):
         )
         self._state.write(0, rows)
         self._loaded_failures |= any(row.status for row in rows)
+        if self._alarm and self._loaded_failures:
+            self._alarm.set(True)
 
     def __getstate__(self) -> dict[str, Any]:
         options = {
@@ -473,7 +480,7 @@ class Sampler(PickledByName):
             "rows": self._state.rows,
             "device": str(self._device),
             "backend": self._backend_name,
-            "strict": self._strict,
+            "strict": None if self._alarm else self._strict,
             "fill_token": self._fill_token,
             "max_history": self._state.max_history,
             "max_entries": self._state.max_entries,
@@ -503,7 +510,13 @@ class Sampler(PickledByName):
             bitmask = checked_bitmask(bitmask, count, self._device)
         if logits.is_neg():  # A view whose sign torch has yet to apply.
             logits = logits.resolve_neg()
+        if self._alarm:
+            self._heed(self._alarm)
         return count, Request(logits, bitmask, slots)
+
+    def _heed(self, alarm: Alarm) -> None:
+        if alarm.is_heard():
+            self._check()
 
     def _checked_slots(self, slots: torch.Tensor, count: int) -> torch.Tensor:
         slots = checked_indices("slots", slots, count, self._device)
@@ -517,6 +530,12 @@ class Sampler(PickledByName):
     ) -> None:
         self._loaded_failures = False
         status = self._state.status.tolist()
+        if self._alarm:
+            self._alarm.set(False)
         if any(status):
             self._state.status.zero_()
             raise error_from_status(status, tokens, result)
+
+
+def _is_asynchronous(device: torch.device) -> bool:
+    return device.type == "cuda"
