@@ -19,8 +19,9 @@ PATIENCE = 120
 
 
 def _made():
-    """CorpusLanes refuses to run in a worker, which its own tests show."""
-    return {name: make() for name, (make, _) in SPECIMENS.items() if name != "CorpusLanes"}
+    """Readers with a position refuse to run in a worker, which their own tests show."""
+    readers = ("CorpusLanes", "PacketStream")
+    return {name: make() for name, (make, _) in SPECIMENS.items() if name not in readers}
 
 
 def _observed(specimens):

@@ -15,10 +15,10 @@ _LEFT_BY_TOOLS = re.compile(
     r"|__MACOSX|Icon\r|Thumbs\.db|[Dd]esktop\.ini|~\$.*|__pycache__"
     r"|dataset_(infos?|dict)\.json|cache-[0-9a-f]{16}(_\w+)?\.arrow|.*_(builder|info)\.lock"
 )
-# Whole names only: notice.pdf or licenses.zip may be data.
+# Whole names only, as notice.pdf may be data. So may `authors`: everyday words count in capitals.
 _PAPERWORK = re.compile(
-    r"(?i:readme|(un)?licen[cs]e|copying|copyright|notice|citation|changelog|changes|contributing"
-    r"|authors|contributors|patents)|(LICEN[CS]E|COPYING)[-_][A-Za-z]+[-\d.]*|[A-Z]+-LICEN[CS]E"
+    r"(?i:readme|(un)?licen[cs]e|changelog)|COPYING|COPYRIGHT|NOTICE|CITATION|CHANGES|CONTRIBUTING"
+    r"|AUTHORS|CONTRIBUTORS|PATENTS|(LICEN[CS]E|COPYING)[-_][A-Za-z]+[-\d.]*|[A-Z]+-LICEN[CS]E"
     r"|(LICEN[CS]E|COPYING)\.(LESSER|LIB|MIT|BSD|APACHE|L?GPL)[-\d.]*|CITATION\.(cff|bib)"
 )
 
@@ -100,5 +100,5 @@ def identity(status: os.stat_result) -> int:
 
 
 def no_files_in(name: str, *, passed_over: bool) -> str:
-    but = " but hidden ones, licences and those of tools, which are read only if named"
+    but = " but those that are passed over, such as hidden ones, which are read only if named"
     return f"{printable(name)} holds no files{but * passed_over}"

@@ -1,5 +1,6 @@
 """Which split of a data set the name of a file or folder states."""
 
+import os
 import re
 
 from atom_fast._base.printable import printable
@@ -9,6 +10,11 @@ _WORDS_OF_SPLIT = {
     "val": "val|valid|validation|dev|eval|evaluation|trainval",
     "test": "test|testing",
 }
+_HELD_OUT = "h[eo]ld ?out"
+
+
+def _word(pattern: str) -> str:
+    return rf"\b({pattern})(set|data)?\b"
 
 
 def words_of(name: str) -> str:
@@ -20,12 +26,10 @@ def splits_in(path: str) -> set[str]:
     """Each of "train", "val" and "test" that a whole word of the path states."""
     words = words_of(path)
     found = {
-        split
-        for split, pattern in _WORDS_OF_SPLIT.items()
-        if re.search(rf"\b({pattern})(set|data)?\b", words)
+        split for split, pattern in _WORDS_OF_SPLIT.items() if re.search(_word(pattern), words)
     }
     # `train_heldout` was held out of the training data, and `heldout_test` is a test set.
-    if re.search(r"\bh[eo]ld ?out(set|data)?\b", words):
+    if re.search(_word(_HELD_OUT), words):
         return {"test"} if "test" in found else {"val"}
     return found
 
@@ -40,3 +44,30 @@ def split_of(path: str, error: type[Exception] = ValueError) -> str | None:
         both = " and ".join(sorted(splits))
         raise error(f"{printable(path)} is named for {both}: rename it for one split")
     return splits.pop() if splits else None
+
+
+def held_out_among(paths: list[str]) -> list[str]:
+    """The paths that state "val" or "test", but not titles such as `the_turing_test.txt`.
+
+    The word is taken for a split beside a path that states "train", where it is a whole name
+    (`val_0.txt`, `test/a.txt`), and where it alone sets a path apart (`a_val.txt` beside `a.txt`).
+    """
+    splits = {path: splits_in(path) for path in paths}
+    stated = [path for path in paths if splits[path] and "train" not in splits[path]]
+    if not stated or any("train" in each for each in splits.values()):
+        return stated
+    plain = {words_of(path) for path in paths if not splits[path]}
+    return [
+        path
+        for path in stated
+        if _other_words(path) in plain
+        or any(
+            splits_in(part) and not _other_words(part.partition(".")[0])
+            for part in path.split(os.sep)
+        )
+    ]
+
+
+def _other_words(path: str) -> str:
+    any_split = _word("|".join((*_WORDS_OF_SPLIT.values(), _HELD_OUT)))
+    return " ".join(re.sub(any_split, "", words_of(path)).split())

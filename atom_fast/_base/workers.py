@@ -1,7 +1,8 @@
-"""Values that reach another process with copies of their small tensors.
+"""What may go to a worker process, and how.
 
-torch's way is to move each tensor to shared memory. That holds a file open at both ends, needs the
-sender alive until the tensor is received, and lets either side change the other's values.
+Values go with copies of their small tensors. torch's way is to move each tensor to shared memory.
+That holds a file open at both ends, needs the sender alive until the tensor is received, and lets
+either side change the other's values.
 """
 
 import pickle
@@ -10,10 +11,24 @@ from typing import Any, SupportsIndex
 
 import torch
 from numpy.typing import NDArray
+from torch.utils.data import get_worker_info
 
 # Past about this size, shared memory is quicker than a pipe.
 _MOST_BYTES = 8 << 20
 _NUMPY_TYPES = (torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
+
+
+def in_a_worker() -> bool:
+    return get_worker_info() is not None
+
+
+def refuse_in_a_worker(name: str) -> None:
+    """For a reader with a position, which was not made in this worker."""
+    if in_a_worker():
+        raise RuntimeError(
+            f"{name} cannot be copied into DataLoader workers, where each copy would give "
+            "the same data and state_dict would not follow them: use num_workers=0"
+        )
 
 
 class SentAsCopy:

@@ -5,18 +5,32 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
 from atom_fast import _native
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.sources import Paths
-from atom_fast.atoms import _inputs
+from atom_fast._base.workers import in_a_worker, refuse_in_a_worker
+from atom_fast.atoms import _inputs, _stream_v1
 from atom_fast.atoms._atomizer import Atomizer, _batch
 from atom_fast.atoms._batch import AtomBatch
 from atom_fast.atoms._packet import MAKER, AtomPacket
-from atom_fast.atoms._stream_files import StreamFiles, list_files
+from atom_fast.atoms._stream_files import Listed, StreamFiles, list_files, parsed
 
-_VERSION = "packet-stream-v1"
+_VERSION = "packet-stream-v2"
 _SETTINGS = ("max_span_bytes", "phase_period", "pack_mode")
+_ATTRIBUTES = frozenset(
+    (
+        "_settings",
+        "_listing",
+        "_began_as_v1",
+        "_was_made_in_a_worker",
+        "_reader",
+        "_ready",
+        "_ready_end",
+    )
+)
 
 _CHUNK = 1 << 17  # Bytes read and cut at a time.
 _AHEAD = 256  # Packet objects made at a time.
@@ -82,7 +96,7 @@ class _Reader:
             self._marks.popleft()
 
 
-class PacketStream(PickledByName):
+class PacketStream(PickledByName, IterableDataset[AtomPacket]):
     """The packets of files, folders and globs, read byte for byte as one stream.
 
     It flushes at the end of each file and never resets. It starts from a copy of the atomizer's
@@ -96,7 +110,10 @@ class PacketStream(PickledByName):
             kind = f"{type(atomizer).__module__}.{type(atomizer).__name__}"
             raise TypeError(f"atomizer must be an atom_fast.Atomizer, not {kind}")
         loop = optional_flag("loop", loop, False)
-        files = StreamFiles(list_files(sources))
+        self._listing, self._began_as_v1 = list_files(sources), False
+        self._was_made_in_a_worker = in_a_worker()
+        files = StreamFiles(self._listing)
+        files.hash_if_small()
         if loop and not any(files.sizes):
             raise ValueError(
                 f"cannot loop: {files.path(0)} is empty, and no other file holds a byte"
@@ -141,6 +158,7 @@ class PacketStream(PickledByName):
         self._reader, self._ready, self._ready_end = reader, ready, 0
 
     def __iter__(self) -> "PacketStream":
+        self._check_process()
         return self
 
     def __next__(self) -> AtomPacket:
@@ -150,6 +168,7 @@ class PacketStream(PickledByName):
 
     def pairs(self) -> Iterator[tuple[AtomPacket, AtomPacket]]:
         """Each packet with the one after it, across files and loops. A pair moves on by one."""
+        self._check_process()
         while len(self._ready) > 1 or self._make_ready(2):
             yield self._ready.popleft(), self._ready[0]
 
@@ -163,6 +182,7 @@ class PacketStream(PickledByName):
 
     def _batches(self, size: int, overlap: int) -> Iterator[AtomBatch]:
         while True:
+            self._check_process()
             if self._ready_end:
                 self._drop_ready()
             if (count := min(size, self._reader.fill(size))) <= overlap:
@@ -189,7 +209,12 @@ class PacketStream(PickledByName):
         """Moves the queue past the packets that were handed out. Doing so twice is harmless."""
         self._reader.queue.skip_to(self._ready_end - len(self._ready))
 
+    def _check_process(self) -> None:
+        if not self._was_made_in_a_worker:
+            refuse_in_a_worker("PacketStream")
+
     def _drop_ready(self) -> None:
+        self._check_process()
         self._settle()
         self._ready, self._ready_end = collections.deque(), 0
 
@@ -207,6 +232,7 @@ class PacketStream(PickledByName):
             "context_group": context,
             "mark": {**mark._asdict(), "pending": mark.pending.hex()},
             "files": self._reader.files.records(),
+            "began_as_v1": self._began_as_v1,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -214,9 +240,9 @@ class PacketStream(PickledByName):
 
         Raises ValueError, and stays where it is, if the files or the atomizer's settings differ.
         """
-        self._load(state, self._reader.files, self._reader.loop)
+        self._load(state, self._reader.loop)
 
-    def _load(self, state: Mapping[str, Any], files: StreamFiles, loop: bool) -> None:
+    def _load(self, state: Mapping[str, Any], loop: bool) -> None:
         _check_version(state)
         for name, own in self._settings.items():
             if (saved := _entry(state, name)) != own:
@@ -225,18 +251,23 @@ class PacketStream(PickledByName):
                 )
         if _entry(state, "loop") and not loop:
             raise ValueError("the state is of a stream with loop=True, and this one does not loop")
-        files.check(_entry(state, "files"))
+        is_v1, saved = state["version"] == _stream_v1.VERSION, parsed(_entry(state, "files"))
+        began_as_v1 = is_v1 or optional_flag("began_as_v1", _entry(state, "began_as_v1"), False)
+        listing = _stream_v1.listing_of_v1(self._listing) if began_as_v1 else self._listing
+        files = StreamFiles(listing)
+        files.check(_stream_v1.records_from_v1(saved, files) if is_v1 else saved)
         mark = _checked_mark(_entry(state, "mark"), files.sizes)
         first = mark.packet_count
         count = integer("packet_count", _entry(state, "packet_count"), first, first + _MAX_REPLAY)
         context = _inputs.context_group(_entry(state, "context_group"))
         previous_length = _inputs.counter(_entry(state, "previous_length"), "previous_length")
         self._start(files, loop, mark, context, previous_length, count - first)
+        self._began_as_v1 = began_as_v1
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_settings", "_reader", "_ready", "_ready_end")
-        others = {name: value for name, value in vars(self).items() if name not in own}
-        return {**others, "_files": self._reader.files.listing, "_state": self.state_dict()}
+        others = {name: value for name, value in vars(self).items() if name not in _ATTRIBUTES}
+        files = [(each.path, each.name) for each in self._reader.files.listing]
+        return {**others, "_files": files, "_state": self.state_dict()}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -244,7 +275,8 @@ class PacketStream(PickledByName):
         _check_version(state)
         atomizer = Atomizer(*(state[name] for name in _SETTINGS))
         self._settings = {name: getattr(atomizer, name) for name in _SETTINGS}
-        self._load(state, StreamFiles(listing), state["loop"])
+        self._listing, self._was_made_in_a_worker = [Listed(*each) for each in listing], False
+        self._load(state, state["loop"])
 
     def __repr__(self) -> str:
         sizes, loop = self._reader.files.sizes, self._reader.loop
@@ -254,7 +286,7 @@ class PacketStream(PickledByName):
 def _check_version(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, not {type(state).__name__}")
-    if (version := _entry(state, "version")) != _VERSION:
+    if (version := _entry(state, "version")) not in (_VERSION, _stream_v1.VERSION):
         raise ValueError(f"state has version {reprlib.repr(version)}, not {_VERSION!r}")
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset
 
 from atom_fast._base.arguments import integer
+from atom_fast._base.digests import KnownFile
 from atom_fast._base.pickles import PickledByName
 from atom_fast.corpus._split import MappedIds, find_split
 
@@ -35,8 +36,7 @@ class CorpusDataset(PickledByName, Dataset[torch.Tensor]):
         self.split = split
         # Shards are opened on first use, perhaps from another working directory.
         self.folder = Path(folder).absolute()
-        self._shards = find_split(self.folder, split).shards
-        self._ids = MappedIds(self._shards)
+        self._ids = MappedIds(find_split(self.folder, split, trust_manifest=True))
 
     def __len__(self) -> int:
         return max(0, (len(self._ids) - self.window) // self.stride + 1)
@@ -51,8 +51,12 @@ class CorpusDataset(PickledByName, Dataset[torch.Tensor]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the maps, which would be pickled as copies of the shards."""
-        return {name: value for name, value in vars(self).items() if name != "_ids"}
+        state = {name: value for name, value in vars(self).items() if name != "_ids"}
+        shards = [(each.path, each.size // 2, each.digest, each.stamp) for each in self._ids.shards]
+        return {**state, "_shards": shards}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._ids = MappedIds(self._shards)
+        # A pickle may hold only paths and counts. Each shard's hash is then learnt on first use.
+        shards = vars(self).pop("_shards")
+        self._ids = MappedIds([KnownFile(str(path), 2 * ids, *rest) for path, ids, *rest in shards])

@@ -1,25 +1,37 @@
 """A split of a corpus as batches whose rows go on from one batch to the next."""
 
+import hashlib
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+import numpy as np
+from torch.utils.data import IterableDataset
 
 from atom_fast._base.arguments import integer
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.printable import printable
+from atom_fast._base.workers import in_a_worker, refuse_in_a_worker
 from atom_fast.corpus._problems import CorpusError
 from atom_fast.corpus._split import MappedIds, find_split
 from atom_fast.corpus._stretches import Batch, Stretches
 
-_VERSION = "lanes-v1"
+_VERSION = "lanes-v2"
 _MAX_LANES = 1 << 20
 _MAX_BATCH_IDS = 1 << 28
 _ATTRIBUTES = frozenset(
-    ("_rank", "_folder", "_layout", "_stretches", "_step", "_batches", "_was_made_in_a_worker")
+    (
+        "_rank",
+        "_folder",
+        "_ids",
+        "_layout",
+        "_stretches",
+        "_step",
+        "_batches",
+        "_was_made_in_a_worker",
+    )
 )
 
 
@@ -50,8 +62,7 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         self._rank = integer("rank", rank, 0, world_size - 1)
         # Shards are opened on first use, perhaps from another working directory.
         self._folder = Path(folder).absolute()
-        found = find_split(self._folder, split)
-        ids = MappedIds(found.shards)
+        self._ids = ids = MappedIds(find_split(self._folder, split, trust_manifest=False))
         if len(ids) < (count := lanes * world_size):
             message = f"the {split} split of {self._folder} has {len(ids):,} ids"
             raise CorpusError(printable(f"{message}: too few for {count:,} lanes in all"))
@@ -63,12 +74,12 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
             "length": length,
             "world_size": world_size,
             "ids": len(ids),
-            "fingerprint": found.fingerprint(),
+            "fingerprint": ids.fingerprint(),
         }
         self._stretches = Stretches(ids, count, self._rank * lanes, lanes, length)
         self._step = 0
         self._batches: Iterator[Batch] | None = None
-        self._was_made_in_a_worker = get_worker_info() is not None
+        self._was_made_in_a_worker = in_a_worker()
 
     @property
     def batches_per_pass(self) -> int:
@@ -79,11 +90,8 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         return self
 
     def __next__(self) -> Batch:
-        if get_worker_info() is not None and not self._was_made_in_a_worker:
-            raise RuntimeError(
-                "CorpusLanes cannot be copied into DataLoader workers, where each copy would give "
-                "the same batches and state_dict would not follow them: use num_workers=0"
-            )
+        if not self._was_made_in_a_worker:
+            refuse_in_a_worker("CorpusLanes")
         # A generator that has raised is spent, so after an error the next call starts another.
         batches, self._batches = self._batches or self._stretches.batches(self._step), None
         batch = next(batches)
@@ -98,6 +106,8 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         """Resumes in constant time. A state of another corpus or shape raises `CorpusError`."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a mapping, not {type(state).__name__}")
+        if state.get("version") == "lanes-v1":
+            state = _state_from_v1(state, self._ids)
         for name, ours in self.state_dict().items():
             if name not in state:
                 raise CorpusError(f"the state is not one of CorpusLanes: it has no {name!r}")
@@ -128,3 +138,13 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         CorpusLanes.__init__(self, saved["folder"], rank=saved["rank"], **shape)
         self.load_state_dict(state)
         vars(self).update(saved["attributes"], _was_made_in_a_worker=False)
+
+
+def _state_from_v1(state: Mapping[str, Any], ids: MappedIds) -> dict[str, Any]:
+    """`lanes-v1` knew bare shards by 64 samples of 4,096 ids, and built ones as now."""
+    digest, sample = hashlib.sha256(), np.empty(min(4096, len(ids)), "<i2")
+    for number in range(64):
+        ids.read((len(ids) - len(sample)) * number // 63, sample)
+        digest.update(sample.tobytes())
+    is_same = state.get("fingerprint") == digest.hexdigest()
+    return {**state, "version": _VERSION, **({"fingerprint": ids.fingerprint()} if is_same else {})}

@@ -8,11 +8,12 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from atom_fast._base.digests import KnownFile, stamp_of
 from atom_fast._base.printable import printable
 from atom_fast._base.splits import split_of, words_of
 from atom_fast.atoms import VOCAB_SIZE
@@ -22,35 +23,22 @@ from atom_fast.corpus._problems import CorpusError
 
 # Each map holds a file descriptor, and macOS allows a process 256 of them.
 _OPEN_SHARDS = 64
-_SAMPLES, _SAMPLE_IDS = 64, 4096
+_CHECKED_IDS = 4096
 _BARE_NAME = re.compile(r"[^.].*\.i16", re.IGNORECASE | re.DOTALL)
-
-Shards = list[tuple[Path, int]]  # Each file, and how many ids it has.
-
-
-class Split(NamedTuple):
-    shards: Shards
-    hashes: list[str] | None  # Only a manifest has them.
-
-    def fingerprint(self) -> str:
-        """Bare shards may be too large to read whole, so samples of their ids stand for them."""
-        if self.hashes is not None:
-            return hashlib.sha256(" ".join(self.hashes).encode()).hexdigest()
-        ids, digest = MappedIds(self.shards), hashlib.sha256()
-        sample = np.empty(min(_SAMPLE_IDS, len(ids)), "<i2")
-        for number in range(_SAMPLES):
-            ids.read((len(ids) - len(sample)) * number // (_SAMPLES - 1), sample)
-            digest.update(sample.tobytes())
-        return digest.hexdigest()
 
 
 class MappedIds:
-    """Shards end to end. Each is mapped into memory on first use."""
+    """Shards end to end. Each is mapped into memory on first use, and must keep its bytes."""
 
-    def __init__(self, shards: Shards) -> None:
-        self._shards = [(path, ids) for path, ids in shards if ids]  # An empty file has no map.
-        self._starts = [0, *itertools.accumulate(ids for _, ids in self._shards)]
+    def __init__(self, shards: list[KnownFile]) -> None:
+        self.shards = shards
+        self._filled = [shard for shard in shards if shard.size]  # An empty file has no map.
+        self._starts = [0, *itertools.accumulate(shard.size // 2 for shard in self._filled)]
         self._mapped = functools.lru_cache(_OPEN_SHARDS)(_map)
+
+    def fingerprint(self) -> str:
+        """Of every byte, and of their division into shards."""
+        return hashlib.sha256(" ".join(shard.digest for shard in self.shards).encode()).hexdigest()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -60,26 +48,32 @@ class MappedIds:
         shard = bisect.bisect_right(self._starts, start) - 1
         offset, filled = start - self._starts[shard], 0
         while filled < len(out):
-            piece = self._mapped(*self._shards[shard])[offset : offset + len(out) - filled]
+            _check(file := self._filled[shard])
+            piece = self._mapped(file.path, file.stamp)[offset : offset + len(out) - filled]
             out[filled : filled + len(piece)] = piece
             filled += len(piece)
             shard, offset = shard + 1, 0
 
 
-def find_split(folder: Path, split: str) -> Split:
+def find_split(folder: Path, split: str, *, trust_manifest: bool) -> list[KnownFile]:
+    """Reads the shards to hash them, unless a manifest gives their hashes and is trusted."""
     if split not in ("train", "val"):
         raise ValueError(f"split must be 'train' or 'val', not {split!r}")
     if not _has_our_manifest(folder):
-        return Split(_bare_shards(folder, _bare_names(folder), split), None)
+        return _bare_shards(folder, _bare_names(folder), split)
 
     listed = [shard for shard in Manifest.read(folder).shards if shard.split == split]
     if not listed:
         advice = ": build it with a val_share above 0" if split == "val" else ""
         raise CorpusError(printable(f"{folder} has no {split} split{advice}"))
-    shards = [(folder / shard.file, shard.ids) for shard in listed]
-    for path, ids in shards:
-        _check_size(path, ids, "the manifest says")
-    return Split(shards, [shard.sha256 for shard in listed])
+    shards = [KnownFile(str(folder / each.file), 2 * each.ids, each.sha256) for each in listed]
+    for shard in shards:
+        status = _status(shard, "the manifest says")
+        if trust_manifest:
+            shard.stamp = stamp_of(status)
+        else:
+            _check(shard, "its hash is not the one in the manifest")
+    return shards
 
 
 def _has_our_manifest(folder: Path) -> bool:
@@ -123,40 +117,52 @@ def _bare_splits(folder: Path, names: list[str]) -> list[str]:
     return [split or "train" for split in splits]
 
 
-def _bare_shards(folder: Path, names: list[str], split: str) -> Shards:
+def _bare_shards(folder: Path, names: list[str], split: str) -> list[KnownFile]:
     splits = _bare_splits(folder, names)
     chosen = [name for name, stated in zip(names, splits, strict=True) if stated == split]
     if not chosen:
         message = f"{folder} has no {split} split: no .i16 file has {split!r} in its name"
         raise CorpusError(printable(message))
 
-    shards = [(folder / name, _count_ids(folder / name)) for name in chosen]
-    for path, _ in shards:
-        head = np.fromfile(path, "<i2", _SAMPLE_IDS)
-        if len(strange := head[(head < 0) | (head >= VOCAB_SIZE)]):
-            expected = f"the id stream is little-endian int16 from 0 to {VOCAB_SIZE - 1}"
-            raise CorpusError(printable(f"{path} holds the id {strange[0]}, but {expected}"))
-    return shards
+    return [_bare_shard(folder / name) for name in chosen]
 
 
-def _count_ids(path: Path) -> int:
+def _bare_shard(path: Path) -> KnownFile:
     if not path.is_file():
         raise CorpusError(printable(f"{path}: not a regular file, or a link to nothing"))
     if (size := path.stat().st_size) % 2:
         raise CorpusError(printable(f"{path}: has {size:,} bytes, but each id takes 2"))
-    return size // 2
+    head = np.fromfile(path, "<i2", _CHECKED_IDS)
+    if len(strange := head[(head < 0) | (head >= VOCAB_SIZE)]):
+        expected = f"the id stream is little-endian int16 from 0 to {VOCAB_SIZE - 1}"
+        raise CorpusError(printable(f"{path} holds the id {strange[0]}, but {expected}"))
+    _check(shard := KnownFile(str(path), size))
+    return shard
 
 
-def _check_size(path: Path, ids: int, source: str) -> None:
+def _status(shard: KnownFile, source: str) -> os.stat_result:
     try:
-        size = path.stat().st_size
+        status = os.stat(shard.path)
     except FileNotFoundError:
-        raise CorpusError(printable(f"{path}: missing, but {source} {2 * ids:,} bytes")) from None
-    if size != 2 * ids:
-        raise CorpusError(printable(f"{path}: has {size:,} bytes, but {source} {2 * ids:,}"))
+        found = "missing"
+    else:
+        if status.st_size == shard.size:
+            return status
+        found = f"has {status.st_size:,} bytes"
+    raise CorpusError(printable(f"{shard.path}: {found}, but {source} {shard.size:,} bytes"))
 
 
-def _map(path: Path, ids: int) -> NDArray[np.int16]:
-    _check_size(path, ids, "when the corpus was opened it had")
+def _check(shard: KnownFile, fault: str = "has changed since the corpus was opened") -> None:
+    try:
+        if shard.is_unchanged():
+            return
+    except FileNotFoundError:
+        pass
+    _status(shard, "when the corpus was opened it had")
+    raise CorpusError(printable(f"{shard.path}: {fault}"))
+
+
+def _map(path: str, _stamp: object) -> NDArray[np.int16]:
+    """The stamp is in the cache's key, so a file that was replaced is mapped again."""
     # A plain array is sliced several times faster than a memmap.
     return np.asarray(np.memmap(path, "<i2", "r"))

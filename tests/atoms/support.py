@@ -1,5 +1,6 @@
 """Inputs and comparisons that the atomizer's tests share."""
 
+import os
 import random
 
 import numpy as np
@@ -85,3 +86,11 @@ def spans_of(spans):
     columns = (spans.starts, spans.ends, spans.boundaries)
     assert [column.dtype for column in columns] == [torch.int64, torch.int64, torch.uint8]
     return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def flip_a_byte(path, offset):
+    """Keeps the size and the time of modification."""
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from atom_fast import Atomizer, PacketStream, reference
-from atom_fast.atoms import _stream
+from atom_fast.atoms import _stream, _stream_files
 from atom_fast.reference import packet_stream as twin
 from tests.atoms.support import (
     TEXT,
@@ -21,6 +22,7 @@ from tests.atoms.support import (
     awkward_bytes,
     features_of,
     fields_of,
+    flip_a_byte,
     spans_of,
     state_of,
 )
@@ -202,7 +204,7 @@ def test_batches_own_their_memory(tmp_path):
 
 
 def test_sources_come_in_order_and_tools_files_are_passed_over(tmp_path):
-    names = ["a/z.txt", "a.txt", "b10", "b2", "é.md", ".git/x", ".DS_Store", "LICENSE", "_SUCCESS"]
+    names = ["a/z.txt", "a.txt", "b10", "b2", "é.md", ".git/x", ".DS_Store", "_SUCCESS"]
     for name in reversed(names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name, encoding="utf-8")
@@ -213,8 +215,100 @@ def test_sources_come_in_order_and_tools_files_are_passed_over(tmp_path):
 
     assert read(tmp_path) == [*names[:4], "b2", names[4]]
     assert read(f"{tmp_path}/**/*.txt") == names[:2]
-    assert read(tmp_path / name for name in ("b2", "LICENSE", "b2")) == ["b2", "LICENSE", "b2"]
+    assert read(tmp_path / name for name in ("b2", "_SUCCESS", "b2")) == ["b2", "_SUCCESS", "b2"]
     assert read({tmp_path / name for name in names[1:5]}) == names[1:5]
+
+
+def named(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["LICENSE", "README", "apples", "authors", "changes"],
+        ["night_train.txt", "piano.txt"],
+        ["piano.txt", "the_turing_test.txt"],
+        ["val_0.txt", "val_1.txt"],
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "*"])
+def test_every_file_is_read_whatever_its_name(tmp_path, names, pattern):
+    named(tmp_path, names)
+    assert [packet.text for packet in PacketStream(tmp_path / pattern, Atomizer())] == names
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.txt", "validation.txt"],
+        ["wiki.train.raw", "wiki.test.raw"],
+        ["train/0.txt", "dev/0.txt"],
+        ["corpus.txt", "corpus_val.txt"],
+        ["input.txt", "held-out_1.txt"],
+    ],
+)
+def test_held_out_data_beside_other_data_is_read_only_if_named(tmp_path, names):
+    named(tmp_path, names)
+    for source in (tmp_path, tmp_path / "*"):
+        for use in (next, PacketStream.state_dict):
+            with pytest.raises(ValueError, match=rf"held-out data \({names[1]}\) .*pass a glob"):
+                use(PacketStream(source, Atomizer()))
+    stream = PacketStream([tmp_path / name for name in names], Atomizer())
+    assert [packet.text for packet in stream] == names
+
+
+class InAWorker(IterableDataset):
+    def __init__(self, read, source):
+        self.read, self.source = read, source
+
+    def __iter__(self):
+        return self.read(self.source)
+
+
+def batches_of(stream):
+    return stream.batches(2)
+
+
+def stream_of_its_own(files):
+    return PacketStream(files[get_worker_info().id], Atomizer())
+
+
+@pytest.mark.parametrize("read", [None, PacketStream.pairs, batches_of])
+def test_copies_in_data_loader_workers_are_refused(tmp_path, read):
+    stream = PacketStream(written(tmp_path, [TEXT.encode()]), Atomizer())
+    next(stream)
+    dataset = InAWorker(read, stream) if read else stream
+    items = iter(DataLoader(dataset, batch_size=None, num_workers=2))
+    with pytest.raises(RuntimeError, match="num_workers=0"):
+        next(items)
+    items._shutdown_workers()  # The traceback would keep them until they are killed.
+
+
+def test_a_data_loader_with_no_workers_or_with_a_stream_for_each(tmp_path):
+    files = written(tmp_path, [b"one", b"two"])
+    stream = PacketStream(files, Atomizer())
+    for dataset, workers in ((stream, 0), (InAWorker(stream_of_its_own, files), 2)):
+        loader = DataLoader(dataset, batch_size=None, num_workers=workers)
+        assert [packet.text for packet in loader] == ["one", "two"]
+    assert stream.state_dict()["packet_count"] == 2
+
+
+@pytest.mark.parametrize("quickly_hashed", [0, 1 << 22])
+def test_it_goes_on_after_a_touch_and_stops_after_an_edit(tmp_path, monkeypatch, quickly_hashed):
+    monkeypatch.setattr(_stream_files, "_QUICKLY_HASHED", quickly_hashed)
+    monkeypatch.setattr(_stream, "_CHUNK", 1)
+    files = written(tmp_path, [b"abcd", b"efgh"])
+    stream = PacketStream(files, Atomizer(1))
+    for byte in b"abcd":
+        for path in files:
+            os.utime(path, (byte, byte))
+        assert next(stream).payload[0] == byte
+    flip_a_byte(files[1], 3)
+    with pytest.raises(ValueError, match=r"01\.txt has changed"):
+        next(stream)
 
 
 def test_bad_arguments(tmp_path):
@@ -249,12 +343,11 @@ def test_bad_arguments(tmp_path):
 
 def test_a_file_that_changes_under_the_stream_is_named_and_nothing_is_lost(tmp_path):
     files = written(tmp_path, [b"ab", b"cd"])
-    stream, status = PacketStream(files, Atomizer(1)), files[1].stat()
+    stream = PacketStream(files, Atomizer(1))
     files[1].write_bytes(b"c")
     with pytest.raises(ValueError, match=r"01\.txt has changed"):
         next(stream.batches(3))
     files[1].write_bytes(b"cd")
-    os.utime(files[1], ns=(status.st_atime_ns, status.st_mtime_ns))
     assert b"".join(packet.payload for packet in stream) == b"abcd"
 
 
@@ -270,15 +363,15 @@ def test_a_packet_without_end_is_refused(tmp_path, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_files(tmp_path):
     with (tmp_path / "huge").open("wb") as file:
-        file.truncate(1 << 36)  # Sparse, and more than the memory there is.
+        file.truncate(1 << 28)  # Sparse.
     script = """
 import itertools, sys
 from atom_fast import Atomizer, PacketStream
 def peak():
     return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
-stream = PacketStream(sys.argv[1], Atomizer())
-next(stream.batches(1024)).targets()
+Atomizer().atomize(bytes(1 << 15)).targets()
 before = peak()
+stream = PacketStream(sys.argv[1], Atomizer())
 stream.skip(3_000_000)
 for batch in itertools.islice(stream.batches(1024), 1000):
     batch.targets()

@@ -1,6 +1,7 @@
 """Saved streams: what they hold, what they refuse, and what it costs to load one."""
 
 import copy
+import hashlib
 import json
 import os
 import pickle
@@ -11,8 +12,8 @@ import pytest
 import torch
 
 from atom_fast import Atomizer, PacketStream
-from atom_fast.atoms import _stream, _stream_files
-from tests.atoms.support import TEXT
+from atom_fast.atoms import _stream, _stream_files, _stream_v1
+from tests.atoms.support import TEXT, flip_a_byte
 from tests.atoms.test_packet_stream import first, written
 
 RECORDED = Path(__file__).parents[1] / "data" / "packet-stream-v1-state.json"
@@ -43,14 +44,6 @@ def reads(monkeypatch):
     sizes, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda *call: sizes.append(call[1]) or pread(*call))
     return sizes
-
-
-def flip_a_byte(path, offset):
-    """Keeps the size and the time of modification."""
-    status, data = path.stat(), bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
-    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def test_a_state_is_small_and_plain(folder, tmp_path):
@@ -162,15 +155,52 @@ def test_a_large_file_is_read_again_once_it_was_touched(tmp_path):
         resumed(path, state)
 
 
-@pytest.mark.parametrize("offset", [0, 5 << 16, -1])
-def test_huge_files_are_known_by_samples(tmp_path, monkeypatch, reads, offset):
-    monkeypatch.setattr(_stream_files, "_HASHED_BYTES", 4 << 16)
-    [path] = written(tmp_path, [b"x" * (20 << 16)])
-    state = PacketStream(path, Atomizer()).state_dict()
-    assert sum(reads) == 5 << 16
-    flip_a_byte(path, offset)
+@pytest.mark.slow
+def test_every_byte_of_a_file_over_a_gibibyte_counts(tmp_path):
+    with (tmp_path / "huge").open("wb", buffering=0) as file:
+        file.truncate((1 << 30) + (1 << 20))  # Sparse.
+        state = PacketStream(tmp_path, Atomizer()).state_dict()
+        os.pwrite(file.fileno(), b"x", 70_000)
+    with pytest.raises(ValueError, match="changed"):
+        resumed(tmp_path, state)
+
+
+def test_a_recorded_state_keeps_the_files_that_it_had(folder):
+    state = json.loads(RECORDED.read_text(encoding="utf-8"))["state"]
+    expected = first(under_way(folder, state["packet_count"], loop=True), 9000)
+    for name in ("authors", "LICENSE"):
+        (folder / name).write_text("That version passed over these names.")
+    stream = resumed(folder, state, loop=True)
+    again = resumed(folder, pickle.loads(pickle.dumps(stream)).state_dict(), loop=True)
+    assert first(stream, 9000) == first(again, 9000) == expected
+    flip_a_byte(folder / "02.txt", 90_000)
+    with pytest.raises(ValueError, match=r"changed: \S*02\.txt"):
+        resumed(folder, state, loop=True)
+    (folder / "apples").touch()
+    with pytest.raises(ValueError, match=r"\(added: apples\)"):
+        resumed(folder, state, loop=True)
+
+
+def test_the_sampled_digests_of_the_first_version_are_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(_stream_v1, "_SAMPLED_BYTES", 2 << 16)
+    blocks = [bytes([letter]) * 65536 for letter in b"abcdef"]
+    [path] = written(tmp_path, [b"".join(blocks)])
+    sampled = hashlib.sha256(blocks[0] + blocks[3] + blocks[5]).hexdigest()[:16]
+    stream = under_way(path)
+    state = stream.state_dict() | {"version": "packet-stream-v1"}
+    state["files"] = [f"{6 << 16} {sampled} 1-2-3 00.txt"]
+    assert resumed(path, state).state_dict()["files"] == stream.state_dict()["files"]
+    flip_a_byte(path, 3 << 16)
     with pytest.raises(ValueError, match="changed"):
         resumed(path, state)
+
+
+def test_a_stream_that_was_saved_over_several_splits_resumes(tmp_path):
+    files = [tmp_path / name for name in ("train.txt", "val.txt")]
+    for path in files:
+        path.write_text(TEXT)
+    stream = under_way(files, 3)
+    assert list(resumed(tmp_path, stream.state_dict())) == list(stream)
 
 
 @pytest.mark.parametrize(
@@ -184,11 +214,12 @@ def test_other_settings_are_refused(folder, setting):
 
 def test_a_damaged_state_leaves_the_stream_where_it_is(folder):
     stream, good = under_way(folder, 3), under_way(folder).state_dict()
-    damaged = [None, Atomizer().state_dict(), {**good, "version": "packet-stream-v2"}]
+    damaged = [None, Atomizer().state_dict(), {**good, "version": "packet-stream-v9"}]
     damaged += [{key: good[key] for key in good if key != name} for name in good]
     damaged += [{**good, "packet_count": count} for count in (10**6, 10**15)]
+    flags = ("loop", "began_as_v1")
     for value in (None, -1, "x", [1], 2**70):
-        damaged += [{**good, name: value} for name in good if name != "loop"]
+        damaged += [{**good, name: value} for name in good if name not in flags]
         damaged += [{**good, "mark": {**good["mark"], name: value}} for name in good["mark"]]
     damaged += [{**good, "mark": {**good["mark"], name: 10**7}} for name in ("file", "offset")]
     for state in damaged:
@@ -227,12 +258,9 @@ def test_a_pending_soft_cut_is_kept(tmp_path):
 
 
 def test_an_edit_that_restores_the_time_is_found_in_files_known_by_stamps(folder, monkeypatch):
-    monkeypatch.setattr(_stream_files, "_TOO_SMALL_FOR_STAMPS", 0)
+    monkeypatch.setattr(_stream_files, "_QUICKLY_HASHED", 0)
     state, path = under_way(folder).state_dict(), folder / "02.txt"
-    stamped = path.stat().st_ctime_ns
     flip_a_byte(path, 90_000)
-    while path.stat().st_ctime_ns == stamped:  # Until the clock ticks.
-        path.chmod(0o644)
     with pytest.raises(ValueError, match=r"changed: \S*02\.txt"):
         resumed(folder, state)
 

@@ -15,9 +15,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from atom_fast import CorpusError, CorpusLanes
+from atom_fast import CorpusDataset, CorpusError, CorpusLanes
 from atom_fast.corpus import _stretches
 from atom_fast.reference.lanes import lane_batch
+from tests.atoms.support import flip_a_byte
 from tests.corpus.support import BOS, ROOT, build, ids_in, json_lines, numbered, write, write_shards
 
 DATA = ROOT / "tests" / "data"
@@ -132,14 +133,14 @@ def test_a_recorded_state_resumes(kind):
     recorded = json.loads((DATA / "lanes-v1-state.json").read_text())
     lanes = CorpusLanes("out", 2, 6, rank=1, world_size=2)
     lanes.load_state_dict(recorded[kind])
-    assert lanes.state_dict() == recorded[kind]
+    assert lanes.state_dict() == recorded["built"] | {"version": "lanes-v2"}
     assert taken(lanes, 1) == [tuple(recorded["next"])]
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": "lanes-v9"}, "version is 'lanes-v9', and this release reads 'lanes-v1'"),
+        ({"version": "lanes-v9"}, "version is 'lanes-v9', and this release reads 'lanes-v2'"),
         ({"split": "val"}, "split='val', but here split='train'"),
         ({"lanes": 4}, "lanes=4, but here lanes=3"),
         ({"length": 9}, "length=9, but here length=8"),
@@ -174,6 +175,56 @@ def test_a_corpus_of_the_same_size_is_refused(is_bare):
             os.remove(f"{name}/manifest.json")
     with pytest.raises(CorpusError, match=r"another corpus: .*other has other ids, shards"):
         CorpusLanes("other", 2, 2).load_state_dict(CorpusLanes("out", 2, 2).state_dict())
+
+
+def test_a_recorded_state_refuses_other_bare_shards():
+    shutil.copytree(DATA / "corpus-v1", "out")
+    os.remove("out/manifest.json")
+    flip_a_byte(Path("out/train_001.i16"), 10)
+    state = json.loads((DATA / "lanes-v1-state.json").read_text())["bare"]
+    with pytest.raises(CorpusError, match="another corpus"):
+        CorpusLanes("out", 2, 6, world_size=2).load_state_dict(state)
+
+
+def test_an_edit_to_one_id_of_large_bare_shards_is_refused():
+    path = Path(write("out/train.i16", bytes(4 << 20)))
+    state = CorpusLanes("out", 3, 8).state_dict()
+    flip_a_byte(path, 20_000)
+    with pytest.raises(CorpusError, match="another corpus"):
+        CorpusLanes("out", 3, 8).load_state_dict(state)
+
+
+@pytest.mark.usefixtures("ids")
+def test_a_built_shard_that_was_edited_is_refused():
+    flip_a_byte(Path("out/train_001.i16"), 10)
+    with pytest.raises(CorpusError, match=r"train_001\.i16: its hash is not the one in"):
+        CorpusLanes("out", 3, 8)
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+@pytest.mark.parametrize("kind", ["lanes", "dataset", "pickled dataset"])
+def test_a_run_goes_on_after_a_touch_and_stops_after_an_edit(ids, monkeypatch, kind, is_bare):
+    monkeypatch.setattr(_stretches, "_READ_IDS_A_LANE", 1)
+    if is_bare:
+        os.remove("out/manifest.json")
+    if kind == "lanes":
+        monkeypatch.setattr(_stretches, "_BLOCK_IDS", 1)
+        passes = (x[0] for x, _, _ in CorpusLanes("out", 1, len(ids)))
+    else:
+        dataset = CorpusDataset("out", len(ids))
+        clone = copy.deepcopy if kind == "pickled dataset" else lambda same: same
+        passes = (clone(dataset)[0] for _ in itertools.count())
+    path = Path("out/train_001.i16")
+    for keep_the_bytes in (
+        os.utime,
+        os.utime,
+        lambda _: Path(shutil.copy(path, "a")).replace(path),
+    ):
+        keep_the_bytes(path)
+        assert next(passes).tolist() == ids
+    flip_a_byte(path, 10)
+    with pytest.raises(CorpusError, match=r"train_001\.i16: has changed since"):
+        next(passes)
 
 
 def test_a_pickle_holds_no_ids_and_goes_on_from_another_folder(monkeypatch):
