@@ -65,9 +65,10 @@ def test_the_way_to_a_position_does_not_change_the_state(folder):
     assert skipped.state_dict() == batched.state_dict() == under_way(folder, 6000).state_dict()
 
 
-def test_a_recorded_state_goes_on_as_it_did(folder):
-    recorded = json.loads(RECORDED.read_text(encoding="utf-8"))
-    assert recorded["state"]["version"] == "packet-stream-v1"
+@pytest.mark.parametrize("version", ["packet-stream-v1", "packet-stream-v2"])
+def test_a_recorded_state_goes_on_as_it_did(folder, version):
+    recorded = json.loads(RECORDED.with_name(f"{version}-state.json").read_text(encoding="utf-8"))
+    assert recorded["state"]["version"] == version
     packets = first(resumed(folder, recorded["state"], loop=True), 500)
     assert [[p.start, p.payload.hex()] for p in packets[:3]] == recorded["next"]
     assert packets == first(under_way(folder, recorded["state"]["packet_count"], loop=True), 500)
