@@ -18,7 +18,8 @@ _LEFT_OUT = {
     "duplicates": "duplicates",
     "skipped": "skipped as broken",
     "repeated_files": "files named twice",
-    "passed_over": "hidden, tools' or licence files",
+    "passed_over": "hidden, tools', licence or README files",
+    "test_files": "test files",
 }
 
 
@@ -43,6 +44,12 @@ def _unescaped(_: click.Context, __: click.Parameter, value: str | None) -> str 
     help="Holds the text. Repeat it to join fields.  [default: text, content or a chat]",
 )
 @click.option("--encoding", default="utf-8", help="Of files with no byte-order mark.")
+@click.option("--header-line", type=int, help="Of CSV and TSV files, if that is in doubt.")
+@click.option(
+    "--quotes",
+    type=click.Choice(["spreadsheet", "text"], case_sensitive=False),
+    help="How CSV and TSV files use them, if that is in doubt.",
+)
 @click.option("--keep-bytes", is_flag=True, help="Take text files byte for byte.")
 @click.option("--skip-bad", is_flag=True, help="Skip and count broken input instead of stopping.")
 @click.option("--min-bytes", default=1, help="Leave out shorter documents.")
@@ -50,6 +57,11 @@ def _unescaped(_: click.Context, __: click.Parameter, value: str | None) -> str 
 @click.option("--shuffle", is_flag=True, help="Shuffle the documents.")
 @click.option("--seed", default=0, help="Fixes the shuffle and the held-out documents.")
 @click.option("--val-share", default=0.01, help="The share of documents in val.i16.")
+@click.option(
+    "--split-by",
+    type=click.Choice(["names", "share"], case_sensitive=False),
+    help="What holds documents out.  [default: names, if files state train, validation or test]",
+)
 @click.option("--shard-ids", default=100_000_000, help="The most ids in a training shard.")
 @span_options
 @click.option("-j", "--workers", type=int, help="[default: one a core]")
@@ -80,4 +92,4 @@ def _summarise(manifest: "Manifest") -> None:
     for example in manifest.skipped_examples[:3]:
         click.echo(f"  {printable(example)}")
     if manifest.settings["val_share"] and not counts["val_documents"]:
-        click.echo("There is no val.i16, as there is one document. --separator splits a text file.")
+        click.echo("There is no val.i16, as no two documents differ. --separator splits text.")

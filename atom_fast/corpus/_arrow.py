@@ -9,12 +9,13 @@ from typing import Any, BinaryIO
 
 from atom_fast._base.extras import import_extra
 from atom_fast.corpus import _settings
+from atom_fast.corpus._chats import names_text
 from atom_fast.corpus._collector import Collector
 from atom_fast.corpus._inputs import Source
 from atom_fast.corpus._problems import Broken
-from atom_fast.corpus._records import Records, over_limit
+from atom_fast.corpus._records import NeedsOtherFields, Records, over_limit
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._streams import Stream
+from atom_fast.corpus._streams import Stream, end_of_next
 
 # Few, as the metadata cannot say how large rows are: a dictionary stores a repeated text once.
 _ROWS_AT_ONCE = 8
@@ -44,7 +45,7 @@ def _group_starts(metadata: Any, size: int) -> list[int]:
     return [size * group // count for group in range(count)]
 
 
-def read_parquet(
+def read_columns(
     file: BinaryIO,
     stream: Stream,
     part: range,
@@ -52,73 +53,86 @@ def read_parquet(
     collector: Collector,
     advance: Callable[[int], None],
 ) -> None:
-    arrow, size = import_pyarrow(), collector.source.size
+    """Reads only the columns that may hold the text, or starts again with more if a chat comes."""
     with _seekable(file, stream, collector) as file:
-        with _readable(arrow, "Parquet"):
-            table = arrow.parquet.ParquetFile(
-                file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            )
-        metadata, records = table.metadata, Records(settings.fields, collector.tally)
-        share = 0 if stream.compression else size / max(1, metadata.num_rows)
-        rows = _Rows(records, collector, lambda count: advance(int(share * count)))
-        end = 1
-        for group, start in enumerate(_group_starts(metadata, size)):
-            rows.number, end = end, end + metadata.row_group(group).num_rows
-            if start in part and rows.number < end:
-                try:
-                    rows.take(_group_batches(arrow, table, group, records))
-                except Broken as problem:
-                    collector.reject(problem, rows.number, count=max(1, end - rows.number))
+        for has_whole_records in (False, True):
+            records = Records(settings.fields, collector.tally)
+            records.has_whole_records = has_whole_records
+            report = (lambda _: None) if stream.compression else advance
+            with contextlib.suppress(NeedsOtherFields):
+                if collector.source.format == "parquet":
+                    return _read_parquet(file, part, records, collector, report)
+                return _read_arrow(file, records, collector, report)
+            collector.forget_piece()
 
 
-def _group_batches(arrow: Any, table: Any, group: int, records: Records) -> Iterator[Any]:
-    columns = _columns(arrow, table.schema_arrow, records)
-    with _readable(arrow, "Parquet"):
-        # The others count only in a row where these are null or empty.
-        first_choice = [name for name in columns if name in (*records.fields, *records.preamble)]
-        if first_choice != columns and _always_has_text(table.metadata.row_group(group), records):
-            columns = first_choice
-        yield from table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
-
-
-def _always_has_text(group: Any, records: Records) -> bool:
-    """Whether the text's one column, or one of the usual ones, is known to be filled."""
-    for leaf in map(group.column, range(group.num_columns)):
-        is_text = leaf.path_in_schema.partition(".")[0] in records.fields and not records.joins
-        if not (is_text and leaf.is_stats_set and leaf.statistics.null_count == 0):
-            continue
-        if records.is_named or (leaf.statistics.has_min_max and leaf.statistics.min_raw):
-            return True
-    return False
-
-
-def read_arrow(
+def _read_parquet(
     file: BinaryIO,
-    stream: Stream,
-    settings: Settings,
+    part: range,
+    records: Records,
     collector: Collector,
     advance: Callable[[int], None],
 ) -> None:
-    records = Records(settings.fields, collector.tally)
-    with _seekable(file, stream, collector) as file:
-        position = 0
+    arrow, size = import_pyarrow(), collector.source.size
+    with _readable(arrow, "Parquet"):
+        table = arrow.parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+    metadata = table.metadata
+    if not part.start and metadata.num_row_groups and metadata.num_columns:
+        last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+        start = min(last.dictionary_page_offset or size, last.data_page_offset)
+        _refuse_joined(file, b"PAR1PAR1\x15", max(0, start + last.total_compressed_size), "Parquet")
+    share = size / max(1, metadata.num_rows)
+    rows = _Rows(records, collector, lambda count: advance(int(share * count)))
+    end = 1
+    for group, start in enumerate(_group_starts(metadata, size)):
+        rows.number, end = end, end + metadata.row_group(group).num_rows
+        if start in part and rows.number < end:
+            try:
+                rows.take(_group_batches(arrow, table, group, records))
+            except Broken as problem:
+                collector.reject(problem, rows.number, count=max(1, end - rows.number))
 
-        def report(_: int) -> None:
-            nonlocal position
-            before, position = position, 0 if stream.compression else file.tell()
-            advance(position - before)
 
-        _Rows(records, collector, report).take(_ipc_batches(import_pyarrow(), file, records))
+def _refuse_joined(file: BinaryIO, seam: bytes, start: int, format: str) -> None:
+    """A reader would take the last file's footer for the first's, and see no more than one."""
+    if end_of_next(seam, file, start) is not None:
+        raise Broken("damaged", f"several {format} files are joined in it: give them one by one")
 
 
-def _ipc_batches(arrow: Any, file: BinaryIO, records: Records) -> Iterator[Any]:
+def _group_batches(arrow: Any, table: Any, group: int, records: Records) -> Iterator[Any]:
+    columns = _columns(table.schema_arrow, records)
+    with _readable(arrow, "Parquet"):
+        yield from table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
+
+
+def _read_arrow(
+    file: BinaryIO, records: Records, collector: Collector, advance: Callable[[int], None]
+) -> None:
+    arrow, position = import_pyarrow(), 0
+
+    def report(_: int) -> None:
+        nonlocal position
+        before, position = position, file.tell()
+        advance(position - before)
+
+    rows = _Rows(records, collector, report)
+    size, is_stream = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), 6, 0) != b"ARROW1"
+    if not is_stream:
+        _refuse_joined(file, b"ARROW1ARROW1\0\0", 0, "Arrow")
+    file.seek(0)
+    rows.take(_ipc_batches(arrow, file, records, is_stream=is_stream))
+    while is_stream and file.tell() < size:  # Streams may follow one another.
+        rows.take(_ipc_batches(arrow, file, records, is_stream=True))
+
+
+def _ipc_batches(arrow: Any, file: BinaryIO, records: Records, *, is_stream: bool) -> Iterator[Any]:
     """`datasets` writes the stream form, and Feather is the file form."""
-    is_stream = os.pread(file.fileno(), 6, 0) != b"ARROW1"
     open_reader = arrow.ipc.open_stream if is_stream else arrow.ipc.open_file
     with _readable(arrow, "Arrow"):
-        file.seek(0)
         reader = open_reader(file, options=arrow.ipc.IpcReadOptions(use_threads=False))
-        columns = _columns(arrow, reader.schema, records)
+        columns = _columns(reader.schema, records)
         for whole in (
             reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         ):
@@ -131,16 +145,29 @@ def _ipc_batches(arrow: Any, file: BinaryIO, records: Records) -> Iterator[Any]:
                 yield batch.slice(start, _ROWS_AT_ONCE)
 
 
-def _columns(arrow: Any, schema: Any, records: Records) -> list[str]:
+def _columns(schema: Any, records: Records) -> list[str]:
     columns = list(filter(records.may_hold_text, schema.names))
     if not columns:
         raise records.no_text(schema.names)
+    if records.has_whole_records:
+        columns += (
+            column.name
+            for column in schema
+            if column.name in records.preamble
+            or (
+                not (records.is_named or records.may_hold_text(column.name))
+                and (names_text(column.name) or _holds_strings(column.type))
+            )
+        )
     if len(set(columns)) < len(columns):
         raise Broken("ambiguous_text", f"two columns have one name, among {columns!r:.200}")
-    kinds = [schema.field(name).type for name in columns]
-    if any(arrow.types.is_nested(kind) or _holds_json(kind) for kind in kinds):
-        columns += [name for name in records.preamble if name in schema.names]
     return columns
+
+
+def _holds_strings(kind: Any) -> bool:
+    if kind.num_fields:
+        return any(_holds_strings(kind.field(n).type) for n in range(kind.num_fields))
+    return _is_json(kind) or "string" in str(kind)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,9 @@ import concurrent.futures
 import dataclasses
 import errno
 import functools
-import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from atom_fast._base.arguments import integer
 from atom_fast._base.printable import printable
@@ -16,13 +14,15 @@ from atom_fast._base.sources import Paths, source_names
 from atom_fast._base.warnings import warn
 from atom_fast.corpus import _folder, _settings
 from atom_fast.corpus._arrow import import_pyarrow
-from atom_fast.corpus._inputs import Inputs, find_inputs
+from atom_fast.corpus._digests import Digests
+from atom_fast.corpus._inputs import Inputs, Source, find_inputs
+from atom_fast.corpus._layout import ShardPlan, lay_out
 from atom_fast.corpus._manifest import BOUNDARY_LABELS, ID_STREAM, VERSION, Manifest, Shard
 from atom_fast.corpus._problems import CorpusError, Tally
-from atom_fast.corpus._read import ReadTask, divide
+from atom_fast.corpus._read import ReadTask, divide, stores_among
 from atom_fast.corpus._run import executor_for, running, usable_cores
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._write import STORES_NAME, ShardPlan, WriteTask, Written, lay_out
+from atom_fast.corpus._write import STORES_NAME, WriteTask, Written
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WORTH_A_PROCESS = 8 << 20
@@ -41,13 +41,16 @@ def build_corpus(
     separator: str | None = None,
     field: str | Sequence[str] | None = None,
     encoding: str = "utf-8",
+    header_line: int | None = None,
+    quotes: str | None = None,
     keep_bytes: bool = False,
     skip_bad: bool = False,
     min_bytes: int = 1,
     dedupe: bool = False,
     shuffle: bool = False,
     seed: int = 0,
-    val_share: float = 0.01,
+    val_share: float = _settings.VAL_SHARE,
+    split_by: str | None = None,
     shard_ids: int = 100_000_000,
     max_span_bytes: int = 32,
     pack_mode: str = "linguistic",
@@ -70,28 +73,37 @@ def build_corpus(
             raise CorpusError("give workers or a scheduler, not both: a cluster has its own")
     out = Path(out).expanduser().absolute()
     is_output = functools.partial(_folder.is_output, out)
-    find = functools.partial(find_inputs, source_names(sources, CorpusError), format, is_output)
-    inputs = find()
+    inputs = find_inputs(source_names(sources, CorpusError), format, split_by, is_output)
     _stop_at_problem(inputs.tally, settings, CorpusError)
-    job = _job(settings, inputs)
-    if workers is None:
-        workers = min(usable_cores(), 1 + job["inputs"]["bytes"] // _WORTH_A_PROCESS)
+    size = sum(source.size for source in inputs.sources)
+    workers = workers or min(usable_cores(), 1 + size // _WORTH_A_PROCESS)
+    of_stamps = inputs.fingerprint(source.stamp for source in inputs.sources)
 
     with _folder.locked(out):
-        if not overwrite and (
-            finished := _folder.finished_corpus(
-                out, job, lambda: _job(settings, find(as_first_release=True))
-            )
-        ):
-            if any(finished.inputs[key] != job["inputs"][key] for key in ("files", "bytes")):
-                message = f"{out} is from an earlier release, which read other files of the sources"
-                warn(printable(f"{message}. --overwrite builds it again"))
+        finished = None if overwrite else _folder.finished_corpus(out, settings.as_json())
+        before = str(finished.inputs.get("fingerprint")) if finished else ""
+        if finished and before.endswith(of_stamps):
             return finished
         _check_inputs(inputs, settings)
         try:
             with executor_for(workers, scheduler) as executor:
+                known = _folder.unfinished_job(out).get("digests", {})
+                digests = Digests(inputs.sources, known, executor, progress)
+                of_bytes = inputs.fingerprint(digest for _, digest in digests.known.values())
+                if finished:
+                    if before.startswith(of_bytes):
+                        return finished
+                    raise _folder.occupied(out, f"another corpus: {_folder.OTHER_INPUTS}")
+                summary = {"files": len(inputs.sources), "bytes": size}
+                job = {
+                    "settings": settings.as_json(),
+                    "inputs": {**summary, "fingerprint": of_bytes + of_stamps},
+                    "digests": digests.known,
+                }
+                if not overwrite:
+                    _folder.check_free(out, job)
                 folder = _folder.start_or_resume(out, job, str(_settings.TASK_BYTES))
-                manifest = _build(folder, inputs, job, settings, executor, progress)
+                manifest = _build(folder, inputs, digests, job, settings, executor, progress)
             folder.publish(manifest)
         except _Hopeless as error:
             _folder.discard_work(out)
@@ -104,21 +116,18 @@ def build_corpus(
     return manifest
 
 
-def _job(settings: Settings, inputs: Inputs) -> _folder.Job:
-    return {
-        "settings": dataclasses.asdict(settings),
-        "inputs": inputs.summary(),
-        "resumable": inputs.fingerprint(with_status=False),
-    }
-
-
 def _check_inputs(inputs: Inputs, settings: Settings) -> None:
     formats = {source.format for source in inputs.sources}
     settings.check_applies(formats)
     if formats.intersection(_settings.COLUMN_FORMATS):
         import_pyarrow()
-    advice = "is read as text, though it may only describe the records. A glob can leave it out"
-    _warn_of([f"{path} {advice}" for path in inputs.descriptions])
+    if _has_stated_val(inputs) and settings.val_share not in (0, _settings.VAL_SHARE):
+        held_out = f"{printable(inputs.sources[0].path)} is held out by its name"
+        warn(f"{held_out}, so --val-share has no effect. --split-by share ignores the names")
+
+
+def _has_stated_val(inputs: Inputs) -> bool:
+    return any(source.is_held_out for source in inputs.sources)
 
 
 def _check_reading(tally: Tally) -> None:
@@ -128,44 +137,52 @@ def _check_reading(tally: Tally) -> None:
         warn(f"the field {field!r} is missing from {count:,} of {tally.joined:,} records")
     if tally.unread:
         warn(f"left out of the chats: {', '.join(tally.unread)}")
-    _warn_of(tally.remarks)
-
-
-def _warn_of(remarks: list[str]) -> None:
-    for remark in remarks[:_MOST_WARNINGS]:
+    for remark in tally.remarks[:_MOST_WARNINGS]:
         warn(printable(remark))
-    if len(remarks) > _MOST_WARNINGS:
-        warn(f"there are {len(remarks) - _MOST_WARNINGS:,} more such warnings")
-
-
-def _build(
-    folder: _folder.Folder,
-    inputs: Inputs,
-    job: dict[str, Any],
-    settings: Settings,
-    executor: concurrent.futures.Executor,
-    progress: bool | None,
-) -> Manifest:
-    groups, stores = divide(inputs.sources, settings)
-    reads = [ReadTask(folder.work, settings, *numbered) for numbered in enumerate(groups)]
-    tally = Tally()
-    tally.add(inputs.tally)
-    with running(reads, executor, folder.work, "reading", progress) as tallies:
-        for task, of_task in zip(reads, tallies, strict=True):
-            tally.add(of_task, same_file=task.pieces[0].start > 0)
-            _stop_at_problem(tally, settings, _Hopeless)
-    _check_reading(tally)
+    if len(tally.remarks) > _MOST_WARNINGS:
+        warn(f"there are {len(tally.remarks) - _MOST_WARNINGS:,} more such warnings")
     if not tally.documents:
         left_out = f"{tally.empty} empty, {tally.too_short} too short"
         first = "".join(f". The first: {problem}" for problem in tally.examples[:1])
         raise _Hopeless(f"no documents: {left_out}, {sum(tally.skipped.values())} skipped{first}")
 
-    plans = lay_out(folder.work, len(reads), tally.documents, settings)
-    _folder.write_json(folder.work / STORES_NAME, stores)
-    edition = hashlib.sha256("".join(task.edition() for task in reads).encode()).hexdigest()
-    writes = [WriteTask(folder, settings, plan, edition) for plan in plans]
-    with running(writes, executor, folder.work, "writing", progress) as results:
-        return _manifest(job, tally, inputs, plans, list(results))
+
+def _build(
+    folder: _folder.Folder,
+    inputs: Inputs,
+    digests: Digests,
+    job: _folder.Job,
+    settings: Settings,
+    executor: concurrent.futures.Executor,
+    progress: bool | None,
+) -> Manifest:
+    def read(sources: list[Source]) -> tuple[Tally, list[str]]:
+        groups = divide(sources, settings)
+        reads = [ReadTask(folder.work, settings, *numbered) for numbered in enumerate(groups)]
+        tally, of_tasks = Tally(), []
+        tally.add(inputs.tally)
+        with running(reads, executor, folder.work, "reading", progress) as results:
+            for task, result in zip(reads, results, strict=True):
+                tally.add(result.tally, same_file=task.pieces[0].start > 0)
+                _stop_at_problem(tally, settings, _Hopeless)
+                of_tasks.append(result.digest)
+        return tally, of_tasks
+
+    def write(sources: list[Source]) -> list[Written]:
+        _folder.write_json(folder.work / STORES_NAME, stores_among(sources))
+        writes = [WriteTask(folder, settings, plan) for plan in plans]
+        with running(writes, executor, folder.work, "writing", progress) as results:
+            return list(results)
+
+    tally, of_tasks = digests.undisturbed(read)
+    _check_reading(tally)
+    is_stated = _has_stated_val(inputs)
+    plans = lay_out(folder.work, len(of_tasks), tally.documents, settings, is_stated=is_stated)
+    if is_stated and plans[0].split != "train":
+        raise _Hopeless("the training files hold no document that the validation files lack")
+    if is_stated and plans[-1].split != "val":
+        raise _Hopeless(f"{printable(inputs.sources[0].path)} is held out, but has no documents")
+    return _manifest(job, tally, inputs, plans, digests.undisturbed(write))
 
 
 def _stop_at_problem(tally: Tally, settings: Settings, error: type[CorpusError]) -> None:
@@ -174,7 +191,7 @@ def _stop_at_problem(tally: Tally, settings: Settings, error: type[CorpusError])
 
 
 def _manifest(
-    job: dict[str, Any],
+    job: _folder.Job,
     tally: Tally,
     inputs: Inputs,
     plans: list[ShardPlan],
@@ -193,8 +210,8 @@ def _manifest(
         skipped=sum(tally.skipped.values()),
         repeated_files=inputs.repeated_files,
     )
-    if inputs.passed_over:  # Otherwise the manifest is the same as the first release wrote.
-        counts["passed_over"] = inputs.passed_over
+    files = {"passed_over": inputs.passed_over, "test_files": inputs.test_files}
+    counts.update({key: count for key, count in files.items() if count})
     markers = map(sum, zip(*(each.markers for each in written), strict=True))
     return Manifest(
         version=VERSION,

@@ -3,12 +3,17 @@
 It joins bytes, not strings: one emoji would make every copy of a string four times as large.
 """
 
+import ast
+import contextlib
+import functools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from atom_fast._base.splits import words_of
 from atom_fast.corpus._problems import Broken, Tally
 
 # Fields beside a chat that belong to it, and the role that each is given.
@@ -31,11 +36,10 @@ PREAMBLE = {
     )
 }
 
-_ROLES = ("role", "from")
+_ROLES = ("role", "from", "speaker", "author", "sender")
 _CONTENTS = ("content", "value", "text", "parts")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_calls", "function_call")
-_MORE_TO_READ = {*_REASONING, *_CALLS, "refusal"}
 _BOOKKEEPING = {
     "type",
     "id",
@@ -45,7 +49,21 @@ _BOOKKEEPING = {
     "signature",
     "cache_control",
 }
-_MOST_KEYS = 100
+_NO_TEXT = _BOOKKEEPING | set(_ROLES)
+# A `type` that is none of these says who speaks, as in LangChain's messages.
+_KIND_OF_PART = re.compile(
+    r"message|.*(text|reasoning|thinking|refusal|_use|_result|_call|_output)"
+)
+_SPEAKERS = ("human", "ai", "user", "assistant", "system")
+# A field so named holds text, however short: `answer`, `chosen`, `responseA`, `ground_truth`.
+_NAME_OF_TEXT = re.compile(
+    r"(.* )?(prompt|question|query|instruction|input|context|passage|document|response|reply"
+    r"|replie|answer|completion|output|solution|target|truth|chosen|rejected|reasoning|summary"
+    r"|text|content|message)s?( \w)?"
+)
+_MOST_LABEL_WORDS, _MOST_LABEL_CHARACTERS = 3, 8
+# Parsed, a text can take thirty times its size as JSON, and far more as Python.
+MOST_VALUES, _MOST_PYTHON_VALUES = 1_000_000, 50_000
 
 Pieces = Iterator[tuple[str, str]]  # A kind, which is empty for what is simply said, and a text.
 
@@ -78,10 +96,59 @@ def _line(label: str | None, text: bytes) -> bytes:
     return text if label is None else b"%s: %s" % (label.encode(), text)
 
 
+def parsed(text: str) -> Any:
+    """The value that a text spells in JSON, or in Python as pandas writes it. Otherwise None."""
+    values = sum(map(text.count, ",[{"))
+    if values > MOST_VALUES:
+        raise Broken("over_limit", f"the text is JSON of over {MOST_VALUES:,} values")
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if values <= _MOST_PYTHON_VALUES and "'" in text[:100]:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(text.strip())
+    return None
+
+
+def is_message(value: Any) -> bool:
+    """Whether it says who speaks, which other JSON does not."""
+    if not isinstance(value, dict):
+        return False
+    has_role = any(key in value for key in _ROLES[:3]) or value.get("type") in _SPEAKERS
+    return has_role and any(key in value for key in (*_CONTENTS, "data"))
+
+
+@functools.lru_cache(1024)
+def names_text(name: str) -> bool:
+    return bool(_NAME_OF_TEXT.fullmatch(words_of(name)))
+
+
+def is_label(text: str) -> bool:
+    """Such as an id, a source or a date. Not every script has spaces to count words by."""
+    is_short = len(text.split(maxsplit=_MOST_LABEL_WORDS)) <= _MOST_LABEL_WORDS
+    return is_short and (text.isascii() or len(text) <= _MOST_LABEL_CHARACTERS)
+
+
+def texts_in(name: str, value: Any) -> Iterator[str]:
+    """The texts in a field, at any depth, without its labels."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            if key not in _NO_TEXT:
+                yield from texts_in(name if key in _CONTENTS else str(key), each)
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from texts_in(name, each)
+    elif isinstance(value, str):
+        if value.startswith(("[", "{")) and isinstance(spelled := parsed(value), list | dict):
+            yield from texts_in(name, spelled)
+        elif value.strip() and (names_text(name) or not is_label(value)):
+            yield value
+    elif type(value) in (int, float, bytes) and value == value and names_text(name):  # Not NaN.
+        yield _str(value)
+
+
 class Chats:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self._unremarkable = set(_BOOKKEEPING)  # And the keys that were noted already.
 
     def text(self, items: list[Any], preamble: dict[str, Any]) -> bytes:
         """Of a list of messages, or of strings."""
@@ -97,25 +164,31 @@ class Chats:
 
     def _message(self, message: Any) -> bytes:
         if isinstance(message, str):
-            return message.encode()
+            if not (message.startswith("{") and is_message(spelled := parsed(message))):
+                return message.encode()
+            message = spelled
         if not isinstance(message, dict):
             raise Broken("no_text", f"{message!r:.40} is neither a string nor a message")
         role, content = message.get("role"), message.get("content")
-        if type(role) is type(content) is str and _MORE_TO_READ.isdisjoint(message):
-            if len(message) > 2:
-                self._leave_out(message, read=("role", "content"))
+        if type(role) is type(content) is str and len(message) == 2:
             return _line(role, content.encode())
 
         # Arrow gives each message the keys of all the others, with nulls.
         rest = {key: value for key, value in message.items() if value is not None}
-        role = _take(rest, _ROLES)
+        if isinstance(data := rest.get("data"), dict) and "content" in data:  # LangChain's.
+            del rest["data"]
+            rest, message = {**data, **rest}, data
+        role, kind = _take(rest, _ROLES), rest.get("type")
+        says = kind in _SPEAKERS or any(key in message for key in _CONTENTS)
+        if role is None and says and isinstance(kind, str) and not _KIND_OF_PART.fullmatch(kind):
+            role = kind
         if role is None and "type" in rest and "content" not in rest:
             pieces = list(self._part(rest))
         else:
             pieces = list(self._pieces(rest))
             if not pieces and not any(key in message for key in _CONTENTS):
                 raise Broken("no_text", f"a message has no content among {list(message)!r:.200}")
-            self._leave_out(rest)
+            pieces += self._others(rest)
         return _lines(None if role is None else _str(role), pieces)
 
     def _pieces(self, message: dict[str, Any]) -> Pieces:
@@ -130,7 +203,7 @@ class Chats:
         for key in _CALLS:
             if calls := message.pop(key, None):
                 for call in calls if isinstance(calls, list) else [calls]:
-                    yield "tool call", self._call(call)
+                    yield from self._call(call)
 
     def _content(self, content: Any) -> Pieces:
         if not isinstance(content, list):
@@ -147,7 +220,7 @@ class Chats:
         if "text" in part:
             yield "", _str(part.pop("text"))
         elif kind.endswith(("tool_use", "tool_call", "function_call")):
-            yield "tool call", self._call(part)
+            yield from self._call(part)
             return
         elif kind.endswith(("tool_result", "function_call_output")):
             result = _take(part, ("content", "output"))
@@ -156,30 +229,32 @@ class Chats:
         elif pieces := list(self._pieces(part)):
             yield from pieces
         elif kind != "text":
-            self._tally.note_unread(f"parts of type {kind!r:.40}")
+            if not (pieces := [(kind, text) for text in texts_in(kind, part)]):
+                self._tally.note_unread(f"parts of type {kind!r:.40}")
+            yield from pieces
             return
-        self._leave_out(part)
+        yield from self._others(part)
 
-    def _call(self, call: Any) -> str:
-        if not isinstance(call, dict):
-            return _str(call)
-        rest = dict(call)
+    def _call(self, call: Any) -> Pieces:
+        rest = dict(call) if isinstance(call, dict) else {}
         if isinstance(rest.get("function"), dict):
             rest.update(rest.pop("function"))
         if not isinstance(name := rest.pop("name", None), str):
-            return _str(call)
+            yield "tool call", _str(call)
+            return
         arguments = _take(rest, ("arguments", "input", "args", "parameters"))
-        self._leave_out(rest)
-        return f"{name}({'' if arguments is None else _str(arguments)})"
+        yield "tool call", f"{name}({'' if arguments is None else _str(arguments)})"
+        yield from self._others(rest)
 
-    def _leave_out(self, rest: dict[str, Any], read: tuple[str, ...] = ()) -> None:
+    def _others(self, rest: dict[str, Any]) -> Pieces:
+        """The texts under keys that no known style has."""
         for key, value in rest.items():
-            if key in read or key in self._unremarkable:
+            if key in _BOOKKEEPING:
                 continue
-            if value and not isinstance(value, int | float):
-                if len(self._unremarkable) < _MOST_KEYS:
-                    self._unremarkable.add(key)
+            texts = [] if key == "name" else list(texts_in(str(key), value))
+            if value and not texts and not isinstance(value, int | float):
                 self._tally.note_unread(f"the key {key!r:.40}")
+            yield from ((str(key), text) for text in texts)
 
 
 def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:

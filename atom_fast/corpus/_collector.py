@@ -18,9 +18,16 @@ from atom_fast.corpus._problems import Broken, Problem, Tally
 from atom_fast.corpus._settings import Settings
 
 # A store is an input that is read again in place, or, below zero, the copy made by task -1 - store.
-ENTRY = np.dtype([("store", "<i4"), ("offset", "<i8"), ("length", "<i8"), ("ids", "<i8")])
-DIGEST_BYTES = 16
-KINDS = ("text", "entries", "digests")  # Of the files that a task makes.
+ENTRY = np.dtype(
+    [
+        ("store", "<i4"),
+        ("offset", "<i8"),
+        ("length", "<i8"),
+        ("ids", "<i8"),
+        ("digest", "S16"),  # The start of the text's SHA-256.
+        ("is_held_out", "?"),  # By its file's name.
+    ]
+)
 _START = np.zeros(1, np.int64)
 
 
@@ -43,7 +50,8 @@ def id_stream(settings: Settings) -> _native.IdStream:
 @contextlib.contextmanager
 def collecting(folder: Path, task: int, settings: Settings) -> Iterator["Collector"]:
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(whole_file(task_file(folder, task, kind))) for kind in KINDS]
+        paths = (task_file(folder, task, kind) for kind in ("text", "entries"))
+        files = [stack.enter_context(whole_file(path)) for path in paths]
         yield Collector(folder, task, settings, files)
 
 
@@ -56,7 +64,7 @@ class Collector:
     def __init__(self, folder: Path, task: int, settings: Settings, files: list[BinaryIO]) -> None:
         self.folder = folder
         self._settings, self._files = settings, files
-        self._copy, self._entries, self._digests = files
+        self._copy, self._entries = files
         self._own_store = self._store = -1 - task
         self._whole = id_stream(settings)
 
@@ -102,16 +110,14 @@ class Collector:
         entries = np.empty(len(documents), ENTRY)
         entries["store"], entries["length"] = self._store, lengths
         entries["ids"] = self._whole.count(text, ends - lengths, ends, True)
+        entries["digest"] = [hashlib.sha256(document).digest() for document in documents]
+        entries["is_held_out"] = self.source.is_held_out
         if self.in_place and offsets is not None:
             entries["offset"] = offsets[kept]
         else:
             entries["offset"] = self._copy.tell() + ends - lengths
             self._copy.write(text)
         self._entries.write(entries.tobytes())
-        if self._settings.dedupe:
-            self._digests.writelines(
-                hashlib.sha256(document).digest()[:DIGEST_BYTES] for document in documents
-            )
         self.tally.documents += len(documents)
 
     def open(self, offset: int) -> None:
@@ -126,8 +132,7 @@ class Collector:
         if self._stream.pending > _settings.MAX_PENDING_BYTES:
             limit = f"{_settings.MAX_PENDING_BYTES / 2**20:g} MiB"
             raise Broken("over_limit", f"over the limit of {limit} with no whole character")
-        if self._settings.dedupe:
-            self._hash.update(text)
+        self._hash.update(text)
         if not self.in_place:
             self._copy.write(text)
 
@@ -136,7 +141,7 @@ class Collector:
             self.tally.too_short += 1
             return
         ids = self._ids + int(self._stream.count(b"", _START, _START, True)[0])
-        self._entries.write(np.array((self._store, self._offset, self._length, ids), ENTRY).data)
-        if self._settings.dedupe:
-            self._digests.write(self._hash.digest()[:DIGEST_BYTES])
+        place = self._store, self._offset, self._length
+        entry = np.array((*place, ids, self._hash.digest(), self.source.is_held_out), ENTRY)
+        self._entries.write(entry.tobytes())
         self.tally.documents += 1

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,13 @@ _UNFINISHED = ".unfinished"
 _JOB_NAME = "job.json"
 # There while the folder may hold only some of a corpus's shards. It outlives a discarded job.
 _INCOMPLETE = ".incomplete"
-_WORK_FORMAT = 2
+_WORK_FORMAT = 3
 
-# What the shards' bytes depend on: "settings" and "inputs". Unfinished work goes by "resumable", a
-# fingerprint that a chmod leaves alone.
+OTHER_INPUTS = "the inputs have other paths or bytes, or another release read them"
+
+# What the shards' bytes depend on: "settings" and "inputs", as the manifest has them. "digests" has
+# the stamp and the digest of each input. A fingerprint is 32 digits for the inputs' bytes, and
+# then 32 for their stamps.
 Job = dict[str, Any]
 
 
@@ -95,32 +98,40 @@ def locked(out: Path) -> Iterator[None]:
                 out.rmdir()
 
 
-def finished_corpus(out: Path, job: Job, first_release: Callable[[], Job]) -> Manifest | None:
-    """The corpus in `out` if it is this job's. Raises if anything else would be overwritten.
+def finished_corpus(out: Path, settings: dict[str, Any]) -> Manifest | None:
+    """The corpus in `out`, if there is one. Raises if it is damaged, or has other settings."""
+    if not (out / MANIFEST_NAME).exists():
+        return None
+    try:
+        manifest = Manifest.read(out)
+    except CorpusError:
+        raise occupied(out, f"a {MANIFEST_NAME} that this release cannot read") from None
+    if change := _other_setting(manifest.settings, settings):
+        raise occupied(out, f"another corpus: {change}")
+    for shard in manifest.shards:
+        if not _has_ids(out / shard.file, shard.ids):
+            raise occupied(out, f"a corpus, but {shard.file} is missing or damaged")
+    unfinished = unfinished_job(out)
+    if not unfinished or (unfinished["settings"], unfinished["inputs"]) == (
+        manifest.settings,
+        manifest.inputs,
+    ):
+        discard_work(out)  # A kill came just after the manifest was written.
+    return manifest
 
-    `first_release` gives the job that the first release made of the same command.
-    """
-    unfinished = read_json(out / _UNFINISHED / _JOB_NAME)
-    if (out / MANIFEST_NAME).exists():
-        try:
-            manifest = Manifest.read(out)
-        except CorpusError:
-            raise _occupied(out, f"a {MANIFEST_NAME} that this release cannot read") from None
-        saved = dataclasses.asdict(manifest)
-        if (change := _change(saved, job)) and _change(saved, first_release()):
-            raise _occupied(out, f"another corpus: {change}")
-        for shard in manifest.shards:
-            if not _has_ids(out / shard.file, shard.ids):
-                raise _occupied(out, f"this corpus, but {shard.file} is missing or damaged")
-        if unfinished is None or not _change(unfinished, job):
-            discard_work(out)
-        return manifest
-    change = None if unfinished is None else _change(unfinished, job)
-    if change and _change(unfinished, first_release()):
-        raise _occupied(out, f"an unfinished build of another corpus: {change}")
-    if unfinished is None and _shard_names(out):
-        raise _occupied(out, "shards with no manifest")
-    return None
+
+def unfinished_job(out: Path) -> Job:
+    """Empty if there is none."""
+    return read_json(out / _UNFINISHED / _JOB_NAME) or {}
+
+
+def check_free(out: Path, job: Job) -> None:
+    """Raises if a folder with no manifest holds anything that this job would overwrite."""
+    unfinished = unfinished_job(out)
+    if unfinished and (change := _change(unfinished, job)):
+        raise occupied(out, f"an unfinished build of another corpus: {change}")
+    if not unfinished and _shard_names(out):
+        raise occupied(out, "shards with no manifest")
 
 
 def start_or_resume(out: Path, job: Job, division: str) -> Folder:
@@ -129,9 +140,9 @@ def start_or_resume(out: Path, job: Job, division: str) -> Folder:
     saved = read_json(job_path)
     if saved is None or _change(saved, job) or saved["method"] != method:
         discard_work(out)
-        saved = {**job, "method": method, "work": uuid.uuid4().hex}
+        saved = {"method": method, "work": uuid.uuid4().hex}
         (job_path.parent / saved["work"]).mkdir(parents=True)
-        write_json(job_path, saved)
+    write_json(job_path, {**saved, **job})
     work = job_path.parent / saved["work"]
     for leftover in work.glob(f"*{UNFINISHED_SUFFIX}"):
         leftover.unlink(missing_ok=True)
@@ -150,17 +161,25 @@ def discard_work(out: Path) -> None:
         (out / _INCOMPLETE).unlink(missing_ok=True)
 
 
-def _change(saved: Job, job: Job) -> str | None:
-    for name, value in job["settings"].items():
-        if (before := saved["settings"].get(name)) != value:
+def _other_setting(saved: dict[str, Any], settings: dict[str, Any]) -> str | None:
+    for name in {**settings, **saved}:
+        if (before := saved.get(name)) != (value := settings.get(name)):
             return f"the setting {name} was {before!r}, and is now {value!r}"
-    key = "resumable" if "resumable" in saved else "inputs"
-    if saved[key] != job[key]:
-        return "the inputs have changed in their paths, sizes or times"
     return None
 
 
-def _occupied(out: Path, what: str) -> CorpusError:
+def _change(saved: Job, job: Job) -> str | None:
+    if change := _other_setting(saved["settings"], job["settings"]):
+        return change
+    if saved["inputs"]["fingerprint"][:32] == job["inputs"]["fingerprint"][:32]:
+        return None
+    for path, (_, digest) in saved.get("digests", {}).items():
+        if path in job["digests"] and job["digests"][path][1] != digest:
+            return f"{path} has changed"
+    return OTHER_INPUTS
+
+
+def occupied(out: Path, what: str) -> CorpusError:
     return CorpusError(printable(f"{out} holds {what}. Use another folder, or --overwrite"))
 
 

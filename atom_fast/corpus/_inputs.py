@@ -1,15 +1,16 @@
-"""The input files: finds them, and tells data from what tools leave beside it."""
+"""The input files: finds them, tells data from what lies beside it, and sees to stated splits."""
 
 import dataclasses
 import hashlib
 import os
 import re
 import stat
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from atom_fast._base.printable import printable
 from atom_fast._base.sources import clutter_of, identity, is_paperwork, no_files_in, walk
+from atom_fast._base.splits import splits_in
 from atom_fast.corpus._problems import CorpusError, Problem, Tally
 
 COMPRESSION_OF_SUFFIX = {
@@ -27,7 +28,6 @@ _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".arrows", ".feather"), "arrow"),
 }
-_NOT_IN_FIRST_RELEASE = {".xz", ".bz2", ".csv", ".tsv", ".arrow", ".arrows", ".feather"}
 # For these, --format would lead to a misread.
 _ADVICE_OF_SUFFIX = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".br"), "unpack it first"),
@@ -36,68 +36,59 @@ _ADVICE_OF_SUFFIX = {
 }
 
 _ABOUT_A_DATASET = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|contributing|data(set)?_?(card|sheet))\b",
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|contributing|data(set)?_?(card|sheet))"
+    r"([-_.][a-z]{2})?\.\w+",
     re.IGNORECASE,
 )
+_NO_SPLIT: frozenset[str] = frozenset()
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """A file that keeps its stamp keeps its bytes: no tool can set the last time back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class Source(NamedTuple):
     path: str
     format: str
     size: int
-    modified: int
-    changed: int  # Unlike `modified`, no tool can set it back.
+    stamp: str
+    is_held_out: bool = False  # By its name.
 
-    def check_unchanged(self, descriptor: int) -> None:
-        now = os.fstat(descriptor)
-        if (now.st_size, now.st_mtime_ns, now.st_ctime_ns) != self[2:]:
-            raise CorpusError(f"{printable(self.path)} changed during the build")
+    def is_touched(self, descriptor: int) -> bool:
+        return stamp_of(os.fstat(descriptor)) != self.stamp
 
 
 @dataclasses.dataclass
 class Inputs:
-    sources: list[Source] = dataclasses.field(default_factory=list)
+    sources: list[Source] = dataclasses.field(default_factory=list)  # Held-out ones come first.
     tally: Tally = dataclasses.field(default_factory=Tally)
     repeated_files: int = 0
     passed_over: int = 0
-    descriptions: list[str] = dataclasses.field(default_factory=list)  # READMEs that were found.
+    test_files: int = 0
 
-    def summary(self) -> dict[str, Any]:
-        return {
-            "files": len(self.sources),
-            "bytes": sum(source.size for source in self.sources),
-            "fingerprint": self.fingerprint(),
-        }
-
-    def fingerprint(self, *, with_status: bool = True) -> str:
-        """Without the time of a file's last change of status, it is blind to a chmod."""
-        # Manifests hold this, so the reprs of `Tally` and `Problem` must not change.
-        fingerprint = hashlib.sha256(ascii((self.tally, self.repeated_files)).encode())
-        for source in self.sources:
-            fingerprint.update(ascii(tuple(source) if with_status else source[:-1]).encode())
-        return fingerprint.hexdigest()
+    def fingerprint(self, marks: Iterable[str]) -> str:
+        """Of the paths, with a mark for each file: its stamp, or the digest of its bytes."""
+        left_out = self.tally.skipped, self.tally.examples, self.repeated_files, self.test_files
+        fingerprint = hashlib.sha256(ascii(left_out).encode())
+        for source, mark in zip(self.sources, marks, strict=True):
+            fingerprint.update(ascii((source.path, source.is_held_out, mark)).encode())
+        return fingerprint.hexdigest()[:32]
 
 
 def find_inputs(
-    names: list[str],
-    format: str | None,
-    is_output: Callable[[str], bool],
-    *,
-    as_first_release: bool = False,
+    names: list[str], format: str | None, split_by: str | None, is_output: Callable[[str], bool]
 ) -> Inputs:
-    """The files that `names` stand for, in an order that is the same on every machine.
-
-    The first release passed nothing over and knew fewer suffixes, which its fingerprints show.
-    """
+    """The files that `names` stand for, in an order that is the same on every machine."""
     inputs = Inputs()
-    files: set[int] = set()
+    files: dict[int, tuple[str, os.stat_result]] = {}
     passed_over: set[str] = set()
     outright = set(map(os.path.abspath, names))
 
     def is_left_out(path: str, pattern: str | None) -> bool:
         if is_output(path):
             return True
-        if as_first_release or path in outright:
+        if path in outright:
             return False
         clutter = clutter_of(path, pattern)
         if not clutter and format is None and is_paperwork(path):
@@ -107,30 +98,71 @@ def find_inputs(
         return bool(clutter)
 
     for name in names:
-        before = len(files) + inputs.repeated_files
-        for path, status in walk(name, is_left_out, CorpusError):
-            if identity(status) in files:
-                inputs.repeated_files += 1
-                continue
-            files.add(identity(status))
-            kind = format or _format_of(path, as_first_release)
-            if not stat.S_ISREG(status.st_mode):
-                inputs.tally.note(Problem("unknown_type", path, None, "it is not a regular file"))
-            elif kind is None:
-                advice = None if as_first_release else _ADVICE_OF_SUFFIX.get(_suffixes(path)[0])
-                message = f"its suffix names no known format ({advice or '--format gives one'})"
-                inputs.tally.note(Problem("unknown_type", path, None, message))
-            else:
-                times = status.st_mtime_ns, status.st_ctime_ns
-                inputs.sources.append(Source(path, kind, status.st_size, *times))
-        if len(files) + inputs.repeated_files == before:
+        found = list(walk(name, is_left_out, CorpusError))
+        if not found:
             raise CorpusError(no_files_in(name, passed_over=bool(passed_over)))
+        has_records = any((format or _format_of(path)) not in (None, "text") for path, _ in found)
+        for path, status in found:
+            if has_records and path not in outright and _describes_records(path):
+                passed_over.add(path)
+            elif identity(status) in files:
+                inputs.repeated_files += 1
+            else:
+                files[identity(status)] = path, status
     inputs.passed_over = len(passed_over)
-    if any(source.format != "text" for source in inputs.sources):
-        texts = (each.path for each in inputs.sources if each.format == "text")
-        about = (path for path in texts if _ABOUT_A_DATASET.match(os.path.basename(path)))
-        inputs.descriptions = [path for path in about if path not in outright]
+
+    for path, status in files.values():
+        if not stat.S_ISREG(status.st_mode):
+            inputs.tally.note(Problem("unknown_type", path, None, "it is not a regular file"))
+        elif kind := format or _format_of(path):
+            inputs.sources.append(Source(path, kind, status.st_size, stamp_of(status)))
+        else:
+            advice = _ADVICE_OF_SUFFIX.get(_suffixes(path)[0], "--format gives one")
+            message = f"its suffix names no known format ({advice})"
+            inputs.tally.note(Problem("unknown_type", path, None, message))
+
+    if inputs.sources and split_by != "share":
+        splits = _stated_splits([each.path for each in inputs.sources], is_sure=bool(split_by))
+        inputs.test_files = splits.count("test")
+        inputs.sources = [
+            source._replace(is_held_out=split == "val")
+            for wanted in ("val", "train")
+            for source, split in zip(inputs.sources, splits, strict=True)
+            if split == wanted
+        ]
     return inputs
+
+
+def _describes_records(path: str) -> bool:
+    return _format_of(path) == "text" and bool(_ABOUT_A_DATASET.fullmatch(os.path.basename(path)))
+
+
+def _stated_splits(paths: list[str], *, is_sure: bool) -> list[str]:
+    """A folder or a word that all files share tells none of them from another."""
+    root = os.path.join(os.path.commonpath(list(map(os.path.dirname, paths))), "")
+    names = [path.removeprefix(root) for path in paths]
+    stated = [frozenset(found) if (found := splits_in(name)) else _NO_SPLIT for name in names]
+    shared = frozenset.intersection(*stated)
+    named = (path for path, own in zip(paths, stated, strict=True) if own - shared - {"train"})
+    if (held_out := next(named, None)) is None:
+        return ["train"] * len(paths)
+
+    advice = "--split-by share ignores the names"
+    splits = []
+    for name, own in zip(names, stated, strict=True):
+        if len(own := own - shared) != 1 and not is_sure:
+            doubt = (
+                f"is named for {' and '.join(sorted(own))}. --split-by names goes by the outermost"
+                if own
+                else f"is named for no split, though {held_out} is. --split-by names trains on it"
+            )
+            raise CorpusError(printable(f"{root}{name} {doubt}, and {advice}"))
+        if len(own) > 1:
+            own = next(filter(None, (own & splits_in(part) for part in name.split(os.sep))), own)
+        splits.append(next((split for split in ("test", "val") if split in own), "train"))
+    if "train" not in splits:
+        raise CorpusError(f"every input is named for validation or test. {advice}")
+    return splits
 
 
 def _suffixes(path: str) -> tuple[str, str]:
@@ -139,8 +171,5 @@ def _suffixes(path: str) -> tuple[str, str]:
     return (os.path.splitext(stem)[1], suffix) if suffix in COMPRESSION_OF_SUFFIX else (suffix, "")
 
 
-def _format_of(path: str, as_first_release: bool) -> str | None:
-    suffixes = _suffixes(path)
-    if as_first_release and _NOT_IN_FIRST_RELEASE.intersection(suffixes):
-        return None
-    return _FORMAT_OF_SUFFIX.get(suffixes[0])
+def _format_of(path: str) -> str | None:
+    return _FORMAT_OF_SUFFIX.get(_suffixes(path)[0])

@@ -45,12 +45,12 @@ class Tally:
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
     examples: list[Problem] = dataclasses.field(default_factory=list)
 
-    # The rest is for warnings. It stays out of the repr, which is in the inputs' fingerprint.
-    remarks: list[str] = dataclasses.field(default_factory=list, repr=False)
-    unread: list[str] = dataclasses.field(default_factory=list, repr=False)  # Of chats.
+    # The rest is for warnings.
+    remarks: list[str] = dataclasses.field(default_factory=list)
+    unread: list[str] = dataclasses.field(default_factory=list)  # Of chats.
     # How many records had their fields joined, and how many of those lacked each field.
-    joined: int = dataclasses.field(default=0, repr=False)
-    lacking: dict[str, int] = dataclasses.field(default_factory=dict, repr=False)
+    joined: int = 0
+    lacking: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def note_unread(self, what: str) -> None:
         if what not in self.unread and len(self.unread) < _MAX_UNREAD:

@@ -5,22 +5,21 @@ The number of workers plays no part in the division, so a build can resume with 
 
 import contextlib
 import dataclasses
-import hashlib
-import uuid
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from atom_fast.corpus import _settings
-from atom_fast.corpus._arrow import read_arrow, read_parquet, row_group_cuts
-from atom_fast.corpus._collector import KINDS, Collector, Stop, collecting, task_file
+from atom_fast.corpus._arrow import read_columns, row_group_cuts
+from atom_fast.corpus._collector import Collector, Stop, collecting, task_file
+from atom_fast.corpus._digests import digest_of
 from atom_fast.corpus._folder import read_json, write_json
 from atom_fast.corpus._inputs import Source
 from atom_fast.corpus._json import read_json_document, read_json_lines
 from atom_fast.corpus._problems import Broken, Problem, Tally
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._streams import Stream, is_plain, refuse_lfs_pointer
+from atom_fast.corpus._streams import Stream, end_of_next, is_plain, refuse_lfs_pointer
 from atom_fast.corpus._tables import read_table
 from atom_fast.corpus._text import NeedsCopy, read_text
 
@@ -42,16 +41,19 @@ class Piece(NamedTuple):
     store: int | None  # The file's number among those that may be read again in place.
 
 
-def divide(sources: list[Source], settings: Settings) -> tuple[list[list[Piece]], list[Source]]:
-    """The tasks, each one part of a file or several whole ones, and the possible stores."""
+def stores_among(sources: list[Source]) -> list[Source]:
+    """The files that may be read again in place."""
+    least = _settings.IN_PLACE_BYTES
+    return [source for source in sources if source.format == "text" and source.size >= least]
+
+
+def divide(sources: list[Source], settings: Settings) -> list[list[Piece]]:
+    """The tasks, each one part of a file or several whole ones."""
     tasks: list[list[Piece]] = []
-    stores: list[Source] = []
+    stores = {source: number for number, source in enumerate(stores_among(sources))}
     room = 0
     for source in sources:
-        store = None
-        if source.format == "text" and source.size >= _settings.IN_PLACE_BYTES:
-            store = len(stores)
-            stores.append(source)
+        store = stores.get(source)
         if source.size > _settings.TASK_BYTES:
             edges = [0, *_cuts(source, settings), source.size]
             tasks += ([Piece(source, start, end, store)] for start, end in pairwise(edges))
@@ -62,7 +64,7 @@ def divide(sources: list[Source], settings: Settings) -> tuple[list[list[Piece]]
             room = _settings.TASK_BYTES
         tasks[-1].append(Piece(source, 0, source.size, store))
         room -= source.size
-    return tasks, stores
+    return tasks
 
 
 def _cuts(source: Source, settings: Settings) -> Iterator[int]:
@@ -75,7 +77,7 @@ def _cuts(source: Source, settings: Settings) -> Iterator[int]:
             return
         cut: int | None = 0
         while cut is not None:
-            cut = _end_of_next(mark, file, cut + _settings.TASK_BYTES)
+            cut = end_of_next(mark, file, cut + _settings.TASK_BYTES)
             if cut is not None and cut < source.size:
                 yield cut
 
@@ -87,15 +89,9 @@ def _sure_separator(settings: Settings) -> bytes:
     return b"" if overlaps or b"\n" in separator or b"\r" in separator else separator
 
 
-def _end_of_next(mark: bytes, file: BinaryIO, start: int) -> int | None:
-    while True:
-        file.seek(start)
-        window = file.read(_settings.BLOCK_BYTES + len(mark))
-        if (found := window.find(mark)) >= 0:
-            return start + found + len(mark)
-        if len(window) <= len(mark):
-            return None
-        start += _settings.BLOCK_BYTES
+class Read(NamedTuple):
+    tally: Tally
+    digest: str  # Of the entries, and so of the documents.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,76 +112,56 @@ class ReadTask:
         return task_file(self.folder, self.number, "json")
 
     @property
-    def _status_times(self) -> list[int]:
-        return [piece.source.changed for piece in self.pieces]
+    def _places(self) -> list[list[Any]]:
+        return [[piece.source.path, piece.start, piece.end] for piece in self.pieces]
 
-    def edition(self) -> str:
-        """Of a task that has run. It changes whenever the task's documents may have changed."""
-        return str(read_json(self._report)["edition"])
-
-    def earlier_result(self) -> Tally | None:
-        """None after a chmod too: only reading tells that from an edit whose time was set back."""
+    def earlier_result(self) -> Read | None:
         saved: dict[str, Any] | None = read_json(self._report)
-        if saved is None or saved["status_times"] != self._status_times:
+        if saved is None or saved["places"] != self._places:
             return None
         examples = [Problem(*each) for each in saved["tally"]["examples"]]
-        return Tally(**{**saved["tally"], "examples": examples})
+        return Read(Tally(**{**saved["tally"], "examples": examples}), saved["digest"])
 
-    def run(self, advance: Callable[[int], None]) -> Tally:
-        earlier = read_json(self._report)
-        is_copied = all(piece.store is None for piece in self.pieces)
-        before = self._digest() if earlier and is_copied else None
+    def run(self, advance: Callable[[int], None]) -> Read:
         self._report.unlink(missing_ok=True)
-        tally = self._read(advance)
-        edition = earlier["edition"] if before and before == self._digest() else uuid.uuid4().hex
-        report = {"edition": edition, "status_times": self._status_times}
-        write_json(self._report, {**report, "tally": dataclasses.asdict(tally)})
-        return tally
-
-    def _digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for kind in KINDS:
-            with task_file(self.folder, self.number, kind).open("rb") as file:
-                while block := file.read(_settings.BLOCK_BYTES):
-                    digest.update(block)
-        return digest.digest()
-
-    def _read(self, advance: Callable[[int], None]) -> Tally:
-        tally = Tally()
+        tally, is_disturbed = Tally(), False
         with collecting(self.folder, self.number, self.settings) as collector:
             for piece in self.pieces:
-                with contextlib.suppress(Stop):
-                    self._read_piece(piece, collector, advance)
+                with open(piece.source.path, "rb", buffering=0) as file:
+                    with contextlib.suppress(Stop):
+                        self._read_piece(file, piece, collector, advance)
+                    is_disturbed |= piece.source.is_touched(file.fileno())
                 tally.add(collector.tally)
                 if tally.skipped and not self.settings.skip_bad:
                     break
-        return tally
+        entries = task_file(self.folder, self.number, "entries")
+        digest = digest_of(entries, 0, entries.stat().st_size).hex()
+        if not is_disturbed:
+            report = {"places": self._places, "digest": digest}
+            write_json(self._report, {**report, "tally": dataclasses.asdict(tally)})
+        return Read(tally, digest)
 
     def _read_piece(
-        self, piece: Piece, collector: Collector, advance: Callable[[int], None]
+        self, file: BinaryIO, piece: Piece, collector: Collector, advance: Callable[[int], None]
     ) -> None:
         source = piece.source
         collector.start_piece(source, piece.store)
-        with open(source.path, "rb", buffering=0) as file:
-            stream = Stream(file, source, piece.start, piece.end, advance)
-            try:
-                refuse_lfs_pointer(file, source)
-                if source.format == "arrow":
-                    read_arrow(file, stream, self.settings, collector, advance)
-                elif source.format == "parquet":
-                    part = range(piece.start, piece.end)
-                    read_parquet(file, stream, part, self.settings, collector, advance)
-                else:
-                    _READERS[source.format](stream, self.settings, collector)
-            except NeedsCopy:
+        stream = Stream(file, source, piece.start, piece.end, advance)
+        try:
+            refuse_lfs_pointer(file, source)
+            if source.format in _settings.COLUMN_FORMATS:
+                part = range(piece.start, piece.end)
+                read_columns(file, stream, part, self.settings, collector, advance)
+            else:
+                _READERS[source.format](stream, self.settings, collector)
+        except NeedsCopy:
+            collector.forget_piece()
+            advance(piece.start - file.tell())
+            self._read_piece(file, piece._replace(store=None), collector, advance)
+        except Broken as problem:
+            has_lines = source.format not in _settings.COLUMN_FORMATS
+            line = collector.tally.lines + 1 if has_lines else None
+            # A checksum vouches for all that came before it, and a table has one reading.
+            if problem.cause in ("damaged", "ambiguous_table"):
                 collector.forget_piece()
-                advance(piece.start - file.tell())
-                self._read_piece(piece._replace(store=None), collector, advance)
-            except Broken as problem:
-                has_lines = source.format not in _settings.COLUMN_FORMATS
-                line = collector.tally.lines + 1 if has_lines else None
-                if problem.cause == "damaged":  # A checksum vouches for all that came before it.
-                    collector.forget_piece()
-                collector.reject(problem, line)
-            finally:
-                source.check_unchanged(file.fileno())
+            collector.reject(problem, line)

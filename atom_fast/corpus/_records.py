@@ -1,24 +1,42 @@
 """Finds the text in one record, whichever format it came from."""
 
 import codecs
+import contextlib
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
 from atom_fast.corpus import _settings
-from atom_fast.corpus._chats import PREAMBLE, Chats, PlainMessage, plain_chat
+from atom_fast.corpus._chats import (
+    MOST_VALUES,
+    PREAMBLE,
+    Chats,
+    PlainMessage,
+    is_label,
+    is_message,
+    parsed,
+    plain_chat,
+    texts_in,
+)
 from atom_fast.corpus._problems import Broken, Tally
 from atom_fast.corpus._streams import bad_encoding
 
 _USUAL_FIELDS = ("text", "content", "messages")
 _OTHER_FIELDS = ("conversations", "conversation")
-# A record that is not plain is built whole, so it must fit in memory that way.
-_MOST_VALUES_TO_BUILD, _MOST_BYTES_FOR_PYTHON = 1_000_000, 16 << 20
+_CHAT_FIELDS = ("messages", *_OTHER_FIELDS)
+_MOST_BYTES_FOR_PYTHON = 16 << 20  # Its parser takes several times the room.
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_LIST_OR_OBJECT = re.compile(r"\s*[\[{]")
 _ARRAY_HINT = " (if the file is one array, use --format json)"
 _decode_names = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class NeedsOtherFields(Exception):
+    """A chat has come, in a record that was read without the fields beside its text."""
 
 
 def over_limit() -> Broken:
@@ -41,14 +59,14 @@ class Records:
         self._chat_only = () if named else _OTHER_FIELDS
         self.is_named = bool(named)
         self.preamble = [name for name in PREAMBLE if not self.may_hold_text(name)]
-        # Until a chat comes, no time is spent on the fields that go with one.
-        self._decode_plain, self._has_chats = _plain_decoder(self.fields, ()), False
+        self.has_whole_records = True
+        self._decode_plain = _plain_decoder(self.fields, self._chat_only)
 
     def may_hold_text(self, name: str) -> bool:
         return _folded(name) in self._folded
 
     def may_hold_string(self, name: str) -> bool:
-        """A string under `conversation` is mostly an id."""
+        """A string under `conversation` is an id, unless it spells a chat."""
         return self.may_hold_text(name) and _folded(name) not in self._chat_only
 
     def no_text(self, present: Iterable[str]) -> Broken:
@@ -70,31 +88,32 @@ class Records:
             return self.from_value(self._parse(record))
         if type(found) is str:
             return found.encode()
-        values = msgspec.structs.astuple(found)
-        texts = [value for value in values[: len(self.fields)] if value is not None]
-        if self.joins:
-            if len(texts) == len(self.fields) and all(type(text) is str for text in texts):
-                self._tally.joined += 1
-                return b"\n".join(map(str.encode, filter(None, texts)))
-        elif len(texts) == 1:
-            if type(texts[0]) is str:
-                if texts[0] or not self._has_other_fields(record):
-                    return texts[0].encode()
-            elif not self._has_chats:
-                self._decode_plain = _plain_decoder(self.fields, tuple(self.preamble))
-                self._has_chats = True
-                del found, values, texts
-                return self.from_json(record)
-            elif values.count(None) == len(values) - 1:
-                chat = plain_chat(texts[0])
-                if chat or not self._has_other_fields(record):
-                    return chat
-        del found, values, texts  # They may be large.
-        return self.from_value(self._parse(record))
+        text = self._plain_text(record, msgspec.structs.astuple(found))
+        del found  # It may be large.
+        return self.from_value(self._parse(record)) if text is None else text
 
-    def _has_other_fields(self, record: bytes | bytearray) -> bool:
-        names = () if self.is_named else _decode_names(record)
-        return any(name not in self.fields and self.may_hold_text(name) for name in names)
+    def _plain_text(self, record: bytes | bytearray, values: tuple[Any, ...]) -> bytes | None:
+        """None unless it is a string or a plain chat, and nothing else has to be read with it."""
+        count = len(self.fields)
+        places = [place for place in range(count) if values[place] is not None]
+        if len(places) != (count if self.joins else 1) or any(values[count:]):
+            return None
+        if self.joins:
+            if not all(map(_is_plain_string, self.fields, values)):
+                return None
+            self._tally.joined += 1
+            return b"\n".join(map(str.encode, filter(None, values)))
+        name, value = self.fields[places[0]], values[places[0]]
+        if value and type(value) is str:
+            return value.encode() if _is_plain_string(name, value) else None
+        others = _decode_names(record)
+        del others[name]
+        if any(each in PREAMBLE or self.may_hold_text(each) for each in others):
+            return None
+        chat = plain_chat(value or [])
+        if chat and not self.is_named:
+            _check_beside(name, chat, {key: self._parse(bytes(raw)) for key, raw in others.items()})
+        return chat
 
     def from_value(self, record: Any) -> bytes:
         if not isinstance(record, str | dict):
@@ -112,6 +131,7 @@ class Records:
 
     def _one_of(self, record: dict[str, Any]) -> bytes:
         names = [name for name in self.fields if record.get(name) is not None]
+        names += (name for name in self._chat_only if _is_chat(_value(name, record.get(name))))
         if names and ((text := self._one_text(record, names)) or self.is_named):
             return text
         others = [name for name in record if name not in names and self._offers_text(record, name)]
@@ -124,7 +144,7 @@ class Records:
     def _offers_text(self, record: dict[str, Any], name: str) -> bool:
         if (folded := _folded(name)) not in self._chat_only:
             return folded in self._folded
-        value = record[name]
+        value = _value(name, record[name])  # Any other string is an id.
         if isinstance(value, list):
             return not value or isinstance(value[0], dict) or _is_text(value)
         return value is None
@@ -142,7 +162,7 @@ class Records:
                 lacking.append(field)
                 continue
             texts.append(_only({name: self._text(record, name, preamble) for name in names}))
-            if _is_chat(record[names[0]]):
+            if _is_chat(_value(names[0], record[names[0]])):
                 preamble = []
         if not texts:
             raise self.no_text(record)
@@ -152,21 +172,33 @@ class Records:
         return b"\n".join(filter(None, texts))
 
     def _text(self, record: dict[str, Any], name: str, preamble: list[str]) -> bytes:
-        value = record[name]
+        value = _value(name, record[name])
         if value is None or type(value) is str:
             return (value or "").encode()
+        if isinstance(value, dict) and _is_chat(value.get("messages")):
+            record = {
+                **record,
+                **{str(key): each for key, each in value.items() if key != "messages"},
+            }
+            value = value["messages"]
+        is_chat = _is_chat(value)
+        if is_chat and not self.has_whole_records:
+            raise NeedsOtherFields
         try:
             if not isinstance(value, list):
                 raise Broken("no_text", f"it holds {value!r:.60} (--field chooses another)")
-            if PREAMBLE.keys().isdisjoint(record):
-                return self._chats.text(value, {})
-            given = {each: record[each] for each in filter(record.get, preamble)}
-            return self._chats.text(value, given if given and _is_chat(value) else {})
+            has_preamble = is_chat and not PREAMBLE.keys().isdisjoint(record)
+            given = filter(record.get, preamble) if has_preamble else ()
+            text = self._chats.text(value, {each: record[each] for each in given})
         except Broken as problem:
             raise Broken("no_text", f"no text in the field {name!r}: {problem.message}") from None
+        if is_chat and not self.is_named:
+            others = (key for key in record if key not in PREAMBLE and key != name)
+            _check_beside(name, text, {key: record[key] for key in others})
+        return text
 
     def _parse(self, record: bytes | bytearray) -> Any:
-        most = _MOST_VALUES_TO_BUILD
+        most = MOST_VALUES
         is_crowded = len(record) > most and sum(map(record.count, b",[{")) > most
         try:
             if not is_crowded:
@@ -204,6 +236,41 @@ def _too_deep() -> Broken:
     return Broken("over_limit", "the record is nested too deeply")
 
 
+def _is_plain_string(name: str, value: Any) -> bool:
+    return type(value) is str and _value(name, value) is value
+
+
+def _value(name: str, value: Any) -> Any:
+    """With a chat that is stored as a string parsed. Any other string stays as it is."""
+    if type(value) is not str or not _LIST_OR_OBJECT.match(value):
+        return value
+    if _folded(name) not in _CHAT_FIELDS:
+        may_be_chat = _LIST_OF_OBJECTS.match(value) or value.startswith('{"messages"')
+        with contextlib.suppress(Broken):
+            if may_be_chat and (spelled := parsed(value)):
+                items = spelled.get("messages") if isinstance(spelled, dict) else spelled
+                if isinstance(items, list) and items and is_message(items[0]):
+                    return spelled
+    elif isinstance(spelled := parsed(value), list | dict):
+        return spelled
+    elif _LIST_OF_OBJECTS.match(value):
+        raise Broken("bad_json", f"the chat in {name!r} is not valid JSON: {value!r:.60}")
+    return value
+
+
+def _check_beside(name: str, chat: bytes, others: dict[str, Any]) -> None:
+    """Raises if another field of a chat's record has text that the chat lacks."""
+    for other, value in others.items():
+        for text in texts_in(other, value):
+            raw = text.strip().encode(errors="surrogatepass")
+            # An answer such as "B" is part of most questions, so it must be a whole message.
+            if not (b": %b\n" % raw in chat + b"\n" if is_label(text) else raw in chat):
+                field = f"--field {name}"
+                advice = f"{field} leaves it out, and {field} --field {other:.60} adds it"
+                message = f"{other!r:.60} holds text that the chat in {name!r} lacks, {text[:40]!r}"
+                raise Broken("ambiguous_text", f"{message}: {advice}")
+
+
 def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict) for item in value)
 
@@ -222,12 +289,10 @@ def _only(texts: dict[str, bytes]) -> bytes:
 
 
 @functools.lru_cache(8)
-def _plain_decoder(fields: tuple[str, ...], preamble: tuple[str, ...]) -> Callable[[Any], Any]:
+def _plain_decoder(fields: tuple[str, ...], raw: tuple[str, ...]) -> Callable[[Any], Any]:
     """Other fields are passed over, not built: they can take thirty times their size."""
-    names = {f"field_{number}": name for number, name in enumerate(fields + preamble)}
-    kinds: list[Any] = [str | list[PlainMessage] | None] * len(fields) + [msgspec.Raw] * len(
-        preamble
-    )
+    names = {f"field_{number}": name for number, name in enumerate(fields + raw)}
+    kinds: list[Any] = [str | list[PlainMessage] | None] * len(fields) + [msgspec.Raw] * len(raw)
     members = [(name, kind, None) for name, kind in zip(names, kinds, strict=True)]
     shape: Any = msgspec.defstruct("Record", members, rename=names, gc=False)
     return msgspec.json.Decoder(shape | str).decode

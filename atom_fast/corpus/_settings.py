@@ -12,6 +12,8 @@ from atom_fast.corpus._problems import CorpusError
 
 COLUMN_FORMATS = ("parquet", "arrow")
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", *COLUMN_FORMATS)
+_CHOICES = {"format": FORMATS, "split_by": ("names", "share"), "quotes": ("spreadsheet", "text")}
+VAL_SHARE = 0.01
 _MAX_COUNT = 2**62  # Sums with it still fit in an int64.
 
 # These bound memory and divide the work. Only the limits can change what a build gives.
@@ -21,6 +23,7 @@ TASK_FILES = 2000
 IN_PLACE_BYTES = 1 << 20  # Smaller files are quicker to copy than to open again.
 DOCUMENTS_AT_ONCE = 1 << 16
 
+HEAD_LINES = 30  # Where a table's header is looked for.
 MAX_RECORD_BYTES = 32 << 20
 MAX_PENDING_BYTES = 8 << 20
 MAX_SPAN_BYTES = 1 << 20
@@ -45,10 +48,17 @@ class Settings:
     shard_ids: int
     max_span_bytes: int
     pack_mode: str
+    split_by: str | None = None
+    header_line: int | None = None
+    quotes: str | None = None
 
     def __post_init__(self) -> None:
-        if self.format not in (None, *FORMATS):
-            raise CorpusError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise CorpusError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+        if self.header_line is not None:
+            line = self.header_line
+            self.header_line = integer("header_line", line, 1, HEAD_LINES, error=CorpusError)
         _check_text(self.separator, "separator")
         self.field = _fields(self.field)
         self.encoding = _encoding(self.encoding)
@@ -69,6 +79,12 @@ class Settings:
         except ValueError as error:
             raise CorpusError(str(error)) from None
 
+    def as_json(self) -> dict[str, Any]:
+        """The options that only settle a doubt are there if they are given."""
+        optional = {each.name for each in dataclasses.fields(self) if each.default is None}
+        items = dataclasses.asdict(self).items()
+        return {name: value for name, value in items if value or name not in optional}
+
     @property
     def fields(self) -> tuple[str, ...]:
         return (self.field,) if isinstance(self.field, str) else tuple(self.field or ())
@@ -81,6 +97,8 @@ class Settings:
             ("--separator", self.separator, text, "text files"),
             ("--keep-bytes", self.keep_bytes, text, "text files"),
             ("--field", self.field, records, "records and tables"),
+            ("--header-line", self.header_line, formats & {"csv", "tsv"}, "CSV and TSV files"),
+            ("--quotes", self.quotes, formats & {"csv", "tsv"}, "CSV and TSV files"),
             ("--encoding", self.encoding != "utf-8", decoded, "files that are decoded"),
         ):
             if is_given and formats and not heeding:

@@ -169,6 +169,17 @@ def is_plain(file: BinaryIO, source: Source, settings: Settings) -> bool:
     return is_kept or _encoding(os.pread(file.fileno(), 4, 0), settings.encoding)[0] == "utf-8"
 
 
+def end_of_next(mark: bytes, file: BinaryIO, start: int) -> int | None:
+    while True:
+        file.seek(start)
+        window = file.read(_settings.BLOCK_BYTES + len(mark))
+        if (found := window.find(mark)) >= 0:
+            return start + found + len(mark)
+        if len(window) <= len(mark):
+            return None
+        start += _settings.BLOCK_BYTES
+
+
 def count_lines(text: bytes) -> int:
     if len(text) < 4096:
         return text.count(b"\n")

@@ -9,58 +9,49 @@ from typing import Any
 
 from atom_fast.corpus import _settings
 from atom_fast.corpus._collector import Collector
-from atom_fast.corpus._headers import find_header, rows_of
+from atom_fast.corpus._headers import HeadRow, find_header, rows_of
 from atom_fast.corpus._problems import Broken
 from atom_fast.corpus._records import Records
 from atom_fast.corpus._settings import Settings
 from atom_fast.corpus._streams import Blocks, Stream, bad_encoding
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;"}
-_HEAD_LINES, _HEAD_CHARACTERS = 30, 1 << 16  # Where the header is looked for.
+_HEAD_CHARACTERS = 1 << 16  # Where the header is looked for.
 # Decoding never gives it. Like the stand-ins of bytes that are not UTF-8, it cannot be encoded.
 _NUL = "\ud801"
-
-
-class _Unquoted(Exception):
-    """A TSV file's quotes are not those of a spreadsheet, so they are part of its text."""
 
 
 def read_table(stream: Stream, settings: Settings, collector: Collector) -> None:
     limit = csv.field_size_limit(2**31 - 1)  # `_Lines` sets the limit.
     try:
-        _read(stream, settings, collector, quoted=True)
-    except _Unquoted as reason:
-        collector.forget_piece()
-        collector.remark(f"its quotes are read as text, as {reason}")
-        stream.offset = 0
-        _read(stream, settings, collector, quoted=False)
+        _read(stream, settings, collector)
     finally:
         csv.field_size_limit(limit)
 
 
-def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: bool) -> None:
+def _read(stream: Stream, settings: Settings, collector: Collector) -> None:
     lines = _Lines(stream.decoded(settings.encoding))
     records, tally = Records(settings.fields, collector.tally), collector.tally
     head = lines.head()
-    rows = rows_of(head, _DELIMITERS[collector.source.format])
-    if not (found := find_header(head, rows, records.may_hold_string)):
+    rows = rows_of(head, _DELIMITERS[collector.source.format], settings.header_line or 1)
+    if not (header := find_header(head, rows, records.may_hold_text, settings.header_line)):
+        if settings.header_line and head and not rows:
+            raise Broken("no_text", f"no header on line {settings.header_line}")
         if rows:
             raise _no_header(rows[0].cells, records, stream.encoding)
-        if len(head) == _HEAD_LINES:
-            raise Broken("no_text", f"no header in the first {_HEAD_LINES} lines")
+        if len(head) == _settings.HEAD_LINES:
+            raise Broken("no_text", f"no header in the first {_settings.HEAD_LINES} lines")
         return
-    header, remarks = found
-    for remark in remarks:
-        collector.remark(remark)
+    if header.above:
+        collector.remark(f"what stands above the header on line {header.end} is left out")
     columns = _Columns(header.cells, records, stream.encoding)
     is_padded = len(header.cells) > 1 and all(name[:1] == " " for name in header.cells[1:])
-    may_be_unquoted = quoted and collector.source.format == "tsv"
-    watches_quotes = may_be_unquoted and header.delimiter == "\t"
-    doubtful_line, needs_quotes = 0, False
+    # Many programs write TSV with no quoting at all.
+    may_be_unquoted = settings.quotes is None and collector.source.format == "tsv"
     reader = csv.reader(
         itertools.chain(head[header.end :], lines),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_NONE if settings.quotes == "text" else csv.QUOTE_MINIMAL,
         skipinitialspace=is_padded,
         strict=True,
     )
@@ -72,7 +63,7 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
             row = next(reader, None)
         except csv.Error as error:
             if may_be_unquoted:
-                raise _Unquoted(f"those on line {tally.lines + 1} enclose no cell") from None
+                raise _quotes_in_doubt("a spreadsheet's, in a broken cell") from None
             collector.reject(_bad_quote(error, header.end + reader.line_num), tally.lines + 1)
             continue
         except Broken:
@@ -80,11 +71,9 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
             raise
         if row is None:
             break
-        if watches_quotes and header.end + reader.line_num > tally.lines + 1:
-            if _is_several_rows(row, len(header.cells)):
-                doubtful_line = doubtful_line or tally.lines + 1
-            else:
-                needs_quotes = True
+        has_lines = header.end + reader.line_num > tally.lines + 1
+        if may_be_unquoted and has_lines and _is_several_rows(row, header):
+            raise _quotes_in_doubt("a spreadsheet's, around a cell whose lines look like rows")
         try:
             if (document := columns.text(row)) is not None:
                 documents.append(document)
@@ -94,19 +83,20 @@ def _read(stream: Stream, settings: Settings, collector: Collector, *, quoted: b
         if held >= _settings.BLOCK_BYTES:
             collector.add(documents)
             documents, held = [], 0
-    if doubtful_line:
-        doubt = f"those from line {doubtful_line} on enclose what look like whole rows"
-        if not needs_quotes:
-            raise _Unquoted(f"{doubt} (if they are one cell, use --format csv)")
-        collector.remark(f"its quotes are read as a spreadsheet's, though {doubt}")
     collector.add(documents)
 
 
-def _is_several_rows(row: list[str], width: int) -> bool:
-    """Whether each line of a TSV row would be a whole row if its quotes were text."""
-    if "\t" not in "".join(row):
-        return False
-    return all(line.count("\t") >= width - 1 for line in "\t".join(row).split("\n") if line)
+def _is_several_rows(row: list[str], header: HeadRow) -> bool:
+    """Whether each line of a row would be a whole row if its quotes were text."""
+    delimiter, least = header.delimiter, len(header.cells) - 1
+    lines = filter(None, delimiter.join(row).split("\n"))
+    is_divided = delimiter == "\t" and delimiter in "".join(row)
+    return is_divided and all(line.count(delimiter) >= least for line in lines)
+
+
+def _quotes_in_doubt(reading: str) -> Broken:
+    message = f"its quotes are either part of the text, or {reading}"
+    return Broken("ambiguous_table", f"{message}: give --quotes text, or --quotes spreadsheet")
 
 
 def _bad_quote(error: csv.Error, last_line: int) -> Broken:
@@ -129,10 +119,8 @@ class _Columns:
     def __init__(self, names: list[str], records: Records, encoding: str) -> None:
         self._records, self._encoding = records, encoding
         self._names = [name.strip() for name in names]
-        self._places = {
-            name: n for n, name in enumerate(self._names) if records.may_hold_string(name)
-        }
-        for name in self._places:
+        self._places = {name: n for n, name in enumerate(self._names) if name}
+        for name in filter(records.may_hold_text, self._names):
             if self._names.count(name) > 1:
                 raise Broken("ambiguous_text", f"two columns have the name {name!r}")
         self._named = max(n for n, name in enumerate(self._names, 1) if name)
@@ -156,7 +144,8 @@ class _Columns:
             return self._records.from_value(record)
         except Broken:
             with _encodable(self._encoding):
-                "".join(record.values()).encode()
+                for name in filter(self._records.may_hold_text, record):
+                    record[name].encode()
             raise
 
 
@@ -182,7 +171,7 @@ class _Lines:
     def head(self) -> list[str]:
         lines: list[str] = []
         try:
-            for line in itertools.islice(self, _HEAD_LINES):
+            for line in itertools.islice(self, _settings.HEAD_LINES):
                 lines.append(line)
                 if self.in_row > _HEAD_CHARACTERS:
                     break

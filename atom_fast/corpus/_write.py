@@ -1,4 +1,4 @@
-"""A build's second pass: decides which documents go in which shard, and writes their ids."""
+"""A build's second pass: gathers the documents of each shard, and writes their ids."""
 
 import contextlib
 import dataclasses
@@ -12,23 +12,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast._base.files import whole_file
 from atom_fast.corpus import _settings
-from atom_fast.corpus._collector import DIGEST_BYTES, ENTRY, id_stream, task_file
+from atom_fast.corpus._collector import id_stream, task_file
 from atom_fast.corpus._folder import Folder, read_json, write_json
 from atom_fast.corpus._inputs import Source
+from atom_fast.corpus._layout import Entries, ShardPlan, read_entries, split_file
 from atom_fast.corpus._problems import CorpusError
 from atom_fast.corpus._settings import Settings
-
-Entries = NDArray[np.void]
-Split = Literal["train", "val"]
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 STORES_NAME = "stores.json"
 _WIDEST_GAP = 4096  # Reading across one costs less than another call.
@@ -36,149 +32,6 @@ _WIDEST_GAP = 4096  # Reading across one costs less than another call.
 _PAGE_IDS = 2048
 _BUFFERS = 4
 _WRITE_IDS = 4 << 20
-
-
-@dataclasses.dataclass
-class ShardPlan:
-    """A run of the entries in its split's file."""
-
-    file: str
-    split: Split
-    first: int
-    documents: int = 0
-    ids: int = 0
-    text_bytes: int = 0
-
-
-def split_file(folder: Path, split: Split) -> Path:
-    return folder / f"{split}.entries"
-
-
-def read_entries(path: Path, first: int = 0, count: int | None = None) -> Iterator[Entries]:
-    end = path.stat().st_size // ENTRY.itemsize if count is None else first + count
-    for start in range(first, end, _settings.DOCUMENTS_AT_ONCE):
-        length = min(_settings.DOCUMENTS_AT_ONCE, end - start)
-        yield np.fromfile(path, ENTRY, length, offset=start * ENTRY.itemsize)
-
-
-def lay_out(folder: Path, tasks: int, documents: int, settings: Settings) -> list[ShardPlan]:
-    """Only de-duplication and shuffling hold the entries of all documents at once."""
-    chunks: Iterator[Entries] = (
-        chunk for task in range(tasks) for chunk in read_entries(task_file(folder, task, "entries"))
-    )
-    if settings.dedupe:
-        is_first = _first_of_their_kind(folder, tasks, documents)
-        chunks, documents = _where(is_first, chunks), int(np.count_nonzero(is_first))
-    if settings.shuffle:
-        chunks = _shuffled(chunks, documents, settings.seed)
-    with contextlib.ExitStack() as stack:
-        train, val = (
-            _Shards(split, most_ids, stack.enter_context(whole_file(split_file(folder, split))))
-            for split, most_ids in _most_ids(settings).items()
-        )
-        position = 0
-        for chunk in chunks:
-            is_held_out = _held_out(position, len(chunk), documents, settings)
-            train.extend(chunk[~is_held_out])
-            val.extend(chunk[is_held_out])
-            position += len(chunk)
-    digits = max(3, len(str(len(train.plans) - 1)))  # As many in each name, so that they sort.
-    for number, plan in enumerate(train.plans):
-        plan.file = f"train_{number:0{digits}}.i16"
-    return train.plans + val.plans
-
-
-def _most_ids(settings: Settings) -> dict[Split, int]:
-    return {"train": settings.shard_ids, "val": 2**62}
-
-
-def _random(seed: int, purpose: int, start: int, stop: int) -> NDArray[np.uint64]:
-    """SplitMix64, so no two are equal. NumPy's own streams may change between its releases."""
-    key = _mix(_mix(np.array([seed], np.uint64)) + np.uint64(purpose))
-    return _mix(key + np.arange(start, stop, dtype=np.uint64) * _GOLDEN)
-
-
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    values += _GOLDEN
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        values ^= values >> np.uint64(shift)
-        values *= np.uint64(factor)
-    return values
-
-
-def _first_of_their_kind(folder: Path, tasks: int, documents: int) -> NDArray[np.bool_]:
-    digests = np.empty(documents, f"S{DIGEST_BYTES}")
-    unfilled = digests.view(np.uint8).data
-    for task in range(tasks):
-        with task_file(folder, task, "digests").open("rb") as file:
-            unfilled = unfilled[file.readinto(unfilled) :]
-    order = np.argsort(digests, kind="stable")
-    digests = digests[order]
-    is_first = np.ones(documents, np.bool_)
-    is_first[order[1:]] = digests[1:] != digests[:-1]
-    return is_first
-
-
-def _where(wanted: NDArray[np.bool_], chunks: Iterator[Entries]) -> Iterator[Entries]:
-    for chunk in chunks:
-        yield chunk[wanted[: len(chunk)]]
-        wanted = wanted[len(chunk) :]
-
-
-def _shuffled(chunks: Iterator[Entries], documents: int, seed: int) -> Iterator[Entries]:
-    order = np.argsort(_random(seed, 0, 0, documents))
-    entries, filled = np.empty(documents, ENTRY), 0
-    for chunk in chunks:
-        entries[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-    for start in range(0, documents, _settings.DOCUMENTS_AT_ONCE):
-        yield entries[order[start : start + _settings.DOCUMENTS_AT_ONCE]]
-
-
-def _held_out(first: int, count: int, documents: int, settings: Settings) -> NDArray[np.bool_]:
-    """One document from each stretch: an exact share, chosen without seeing the others."""
-    is_held_out = np.zeros(count, np.bool_)
-    stretches = min(max(1, round(settings.val_share * documents)), documents - 1)
-    if not (settings.val_share and stretches):
-        return is_held_out
-    length, longer = divmod(documents, stretches)  # The first `longer` have one more.
-
-    def stretch_of(document: int) -> int:
-        return max(document // (length + 1), (document - longer) // length)
-
-    start, stop = stretch_of(first), stretch_of(first + count - 1) + 1
-    numbers = np.arange(start, stop)
-    lengths = (length + (numbers < longer)).astype(np.uint64)
-    choices = (_random(settings.seed, 1, start, stop) % lengths).astype(np.int64)
-    picks = numbers * length + np.minimum(numbers, longer) + choices - first
-    is_held_out[picks[(picks >= 0) & (picks < count)]] = True
-    return is_held_out
-
-
-class _Shards:
-    """Fills one shard after another."""
-
-    def __init__(self, split: Split, most_ids: int, file: BinaryIO) -> None:
-        self.plans: list[ShardPlan] = []
-        self._split, self._most_ids, self._file = split, most_ids, file
-
-    def extend(self, entries: Entries) -> None:
-        self._file.write(entries.tobytes())
-        ids, start = np.concatenate([[0], np.cumsum(entries["ids"])]), 0
-        while start < len(entries):
-            if not self.plans or self.plans[-1].ids + entries["ids"][start] > self._most_ids:
-                self._start_shard()
-            plan = self.plans[-1]
-            fitting = np.searchsorted(ids, ids[start] + self._most_ids - plan.ids, "right") - 1
-            stop = max(start + 1, int(fitting))
-            plan.documents += stop - start
-            plan.ids += int(ids[stop] - ids[start])
-            plan.text_bytes += int(entries["length"][start:stop].sum())
-            start = stop
-
-    def _start_shard(self) -> None:
-        first = self.plans[-1].first + self.plans[-1].documents if self.plans else 0
-        self.plans.append(ShardPlan(f"{self._split}.i16", self._split, first))
 
 
 class Written(NamedTuple):
@@ -200,7 +53,6 @@ class WriteTask:
     folder: Folder
     settings: Settings
     plan: ShardPlan
-    edition: str  # Of all that was read. A shard made from another is written again.
 
     @property
     def size(self) -> int:
@@ -212,11 +64,12 @@ class WriteTask:
 
     def earlier_result(self) -> Written | None:
         saved = read_json(self._report)
-        if saved is None or saved[0] != self.edition:
+        if saved is None:
             return None
-        return Written(*saved[1:]) if self.folder.has_shard(self.plan.file, self.plan.ids) else None
+        return Written(*saved) if self.folder.has_shard(self.plan.file, self.plan.ids) else None
 
     def run(self, advance: Callable[[int], None]) -> Written:
+        self._report.unlink(missing_ok=True)
         plan, stream, stores = self.plan, id_stream(self.settings), _Stores(self.folder.work)
         chunks = read_entries(split_file(self.folder.work, plan.split), plan.first, plan.documents)
         with whole_file(self.folder.waiting_shard(plan.file)) as file, Sink(file) as sink:
@@ -230,7 +83,8 @@ class WriteTask:
             written = Written(sink.finish(), stream.markers)
             if sink.ids != plan.ids:
                 raise CorpusError(f"the text of {plan.file} changed during the build")
-        write_json(self._report, [self.edition, *written])
+        if not stores.is_disturbed:
+            write_json(self._report, written)
         return written
 
 
@@ -238,6 +92,7 @@ class _Stores:
     """Reads documents from wherever their entries point."""
 
     def __init__(self, folder: Path) -> None:
+        self.is_disturbed = False  # Whether an input had another stamp when it was read.
         self._folder = folder
         self._sources = [Source(*fields) for fields in read_json(folder / STORES_NAME)]
         self._buffer = bytearray(_settings.BLOCK_BYTES)
@@ -284,8 +139,8 @@ class _Stores:
                     end - start - os.preadv(descriptor, [buffer[start:end]], offset)
                     for _, offset, start, end in of_store
                 )
-                if source:
-                    source.check_unchanged(descriptor)
+                if source and source.is_touched(descriptor):
+                    self.is_disturbed = True
                 if missing:
                     raise CorpusError(f"{str(path)!r} is shorter than it was when it was read")
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.corpus.support import ROOT, assert_holds, build, refusal, write, write_arrow
+from tests.corpus.support import ROOT, assert_holds, build, csv_text, refusal, write, write_arrow
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -82,6 +82,38 @@ CHATS = {
         },
         f"assistant (reasoning): Hm\n{CALLED}\nuser (tool result): low\nuser: So?\nWell?",
     ),
+    "roles as types": (
+        {"messages": [{"type": "human", "content": "Hi"}, {"type": "ai", "content": "Yes"}]},
+        "human: Hi\nai: Yes",
+    ),
+    "a type and a text": ({"messages": [{"type": "customer", "text": "Hi"}]}, "customer: Hi"),
+    "a type and data": (
+        {"messages": [{"type": "human", "data": {"content": "Hi", "type": "human"}}]},
+        "human: Hi",
+    ),
+    "speakers": ({"messages": [{"speaker": "Al", "text": "Hi"}]}, "Al: Hi"),
+    "text under another key": (
+        {"messages": [assistant("4", critique="That is quite right.")]},
+        "assistant: 4\nassistant (critique): That is quite right.",
+    ),
+    "text in another part": (
+        {"messages": [assistant([{"type": "document", "source": {"data": "The tide is low."}}])]},
+        "assistant (document): The tide is low.",
+    ),
+    "labels beside it": (
+        {"id": "7", "category": "Open QA", "prompt_id": "f" * 64, "score": 2.5, "messages": [HI]},
+        "user: Hi",
+    ),
+    "text that it holds": (
+        {
+            "prompt": "Hi",
+            "context": "the tide is low",
+            "chosen": [HI],
+            "messages": [HI, assistant("Wait, the tide is low.")],
+        },
+        "user: Hi\nassistant: Wait, the tide is low.",
+    ),
+    "messages as JSON": ({"messages": [json.dumps(HI)] * 2}, "user: Hi\nuser: Hi"),
     "a refusal": ({"messages": [assistant(refusal="No.")]}, "assistant: No."),
     "nothing said": ({"messages": [assistant("", weight=0), HI]}, "assistant: \nuser: Hi"),
     "a result that is an object": (
@@ -163,3 +195,77 @@ def test_a_column_that_is_not_needed_may_hold_any_bytes():
     pq.write_table(pa.table({"text": ["a", ""], "Content": [b"\xff", b"b"]}), "a.parquet")
     build("a.parquet")
     assert_holds(["a", "b"])
+
+
+def saved(record, suffix):
+    name = f"a.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist([record]), name)
+    elif suffix == "arrow":
+        write_arrow(name, pa.Table.from_pylist([record]))
+    elif suffix == "csv":
+        cells = [each if isinstance(each, str) else json.dumps(each) for each in record.values()]
+        write(name, csv_text([record, cells]))
+    else:
+        write(name, json.dumps(record))
+    return name
+
+
+every_format = pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "arrow"])
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("response", "Yes"),
+        ("Prompt", "Hello"),
+        ("finalAnswer", "H"),
+        ("answer", 4),
+        ("chosen", [assistant("Yes")]),
+        ("context", ["Tides"]),
+        ("verdict", "The ferry may not sail."),
+        ("extra", {"note": "今天潮水很低，渡轮不能开。"}),
+    ],
+)
+def test_text_beside_a_chat_is_named(name, value, suffix):
+    source = saved({"messages": [HI], name: value}, suffix)
+    assert re.search(f"'{name}' holds text.*--field messages --field {name}", refusal(source))
+    build(source, field="messages")
+    assert_holds(["user: Hi"])
+
+
+@every_format
+def test_text_beside_a_chat_may_be_joined(suffix):
+    build(saved({"messages": [HI], "response": "Yes"}, suffix), field=["messages", "response"])
+    assert_holds(["user: Hi\nYes"])
+
+
+@every_format
+def test_a_chat_beside_a_text_is_named(suffix):
+    assert "'conversations'" in refusal(saved({"text": "a", "conversations": [HI]}, suffix))
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("name", "spelled"),
+    [
+        ("messages", json.dumps([HI], indent=1)),
+        ("conversations", repr([HI])),
+        ("text", json.dumps([HI])),
+        ("content", json.dumps({"messages": [HI]})),
+    ],
+)
+def test_a_chat_that_is_stored_as_a_string(name, spelled, suffix):
+    build(saved({"system": "S", name: spelled}, suffix))
+    assert_holds(["system: S\nuser: Hi"])
+
+
+@pytest.mark.parametrize("text", ['[{"type": "p", "content": "a"}]', '[{"role": "x"}] is JSON'])
+def test_other_json_in_a_text_stays_text(text):
+    build(saved({"text": text}, "jsonl"))
+    assert_holds([text])
+
+
+def test_a_stored_chat_that_was_cut_short():
+    assert "not valid JSON" in refusal(saved({"messages": json.dumps([HI])[:-3]}, "csv"))

@@ -12,9 +12,9 @@ import pytest
 from atom_fast import build_corpus
 from atom_fast.corpus import Manifest
 from atom_fast.corpus._collector import ENTRY, task_file
+from atom_fast.corpus._layout import lay_out
 from atom_fast.corpus._manifest import SHARD_NAME
 from atom_fast.corpus._settings import Settings
-from atom_fast.corpus._write import lay_out
 from tests.corpus.support import (
     BOS,
     EOS,
@@ -184,7 +184,7 @@ def test_the_names_of_many_shards_sort_in_order(count, first, tmp_path):
     entries["ids"] = 5
     entries.tofile(task_file(tmp_path, 0, "entries"))
     settings = Settings(**build(write("a.txt", "a"), shard_ids=5).settings)
-    names = [plan.file for plan in lay_out(tmp_path, 1, count, settings)]
+    names = [plan.file for plan in lay_out(tmp_path, 1, count, settings, is_stated=False)]
     assert (names[0], len(names)) == (first, count)
     assert names == sorted(set(names))
     assert all(map(SHARD_NAME.match, names))

@@ -44,6 +44,13 @@ def test_changed_settings_are_noticed(change):
     assert_refused("(setting|" + next(iter(change)).replace("_", ".") + ")", **change)
 
 
+def test_a_touch_is_no_change(first):
+    before = identities()
+    os.utime("in/a.jsonl", (1, 1))
+    assert build("in", shard_ids=150) == first
+    assert identities() == before
+
+
 def edit_and_restore_the_time(path):
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # The kernel's clock is coarse.
@@ -56,12 +63,11 @@ def edit_and_restore_the_time(path):
     "change",
     [
         lambda path: write(path, json_lines(TEXTS[1:])),
-        lambda path: os.utime(path, (1, 1)),
         lambda path: path.rename("in/b.jsonl"),
         lambda path: write("in/new.txt", "new"),
         edit_and_restore_the_time,
     ],
-    ids=["size", "time", "path", "new file", "same size and modification time"],
+    ids=["size", "path", "new file", "same size and modification time"],
 )
 def test_changed_inputs_are_noticed(change):
     change(Path("in/a.jsonl"))

@@ -18,6 +18,7 @@ from tests.corpus.support import (
     json_lines,
     numbered,
     rebuild,
+    refusal,
     sizes,
     write,
     write_arrow,
@@ -85,7 +86,7 @@ def test_a_named_encoding(name):
         ({"text": None, "CONTENT": "a"}, "a"),
         ({"text": ["a", "", "b", None]}, "a\n\nb"),
         ({"content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}, "a\nb"),
-        ({"text": "a", "conversations": CHAT, "system": "s"}, "a"),
+        ({"text": "a", "conversation": "c1", "system": "s"}, "a"),
         ({"meta": {"text": "inner"}, "text": "outer"}, "outer"),
         ({"text": "\ufeff\r\n a\0b|c \r\n"}, "\ufeff\r\n a\0b|c \r\n"),
         ({"text": "🎹", "score": float("nan"), "id": 10**30}, "🎹"),
@@ -136,6 +137,31 @@ def test_arrow_in_both_forms(new, block):
     with sizes(BLOCK_BYTES=block):
         build(write_arrow("a.arrow", pa.table({"id": range(30), "Text": texts}), new, rows=20))
     assert_holds(texts)
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.arrow.gz"])
+def test_arrow_streams_that_were_joined(name):
+    tables = [{"text": TEXTS}, {"id": [1], "messages": [CHAT]}, {"content": ["last"]}]
+    content = b"".join(write_arrow("part", pa.table(each)).read_bytes() for each in tables)
+    build(write(name, COMPRESSORS["gz"](content) if name.endswith("gz") else content))
+    assert_holds([*TEXTS, CHAT_TEXT, "last"])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather"])
+def test_joined_files_with_footers_are_refused(name):
+    parts = []
+    for text in ("one", "two"):
+        if name == "a.parquet":
+            pq.write_table(pa.table({"text": [text]}), name)
+        else:
+            write_arrow(name, pa.table({"text": [text]}), pa.ipc.new_file)
+        parts.append(Path(name).read_bytes())
+    assert "files are joined" in refusal(write(name, b"".join(parts)))
+
+
+def test_bytes_after_an_arrow_stream_are_not_ignored():
+    content = write_arrow("a.arrow", pa.table({"text": TEXTS})).read_bytes()
+    assert "damaged" in refusal(write("a.arrow", content + content[:20]))
 
 
 @pytest.mark.parametrize(("suffix", "padding"), [("xz", b"\0" * 8), ("bz2", b"")])

@@ -1,8 +1,6 @@
-"""What an earlier run left is kept if it still holds, and only then."""
+"""A build goes on, or resumes, if its inputs have the same bytes, and only then."""
 
-import dataclasses
-import hashlib
-import json
+import itertools
 import os
 from pathlib import Path
 
@@ -10,29 +8,32 @@ import pytest
 
 from atom_fast.corpus import CorpusError
 from atom_fast.corpus._folder import Folder
-from tests.corpus.support import assert_holds, build, json_lines, numbered, sizes, snapshot, write
+from atom_fast.corpus._read import ReadTask
+from atom_fast.corpus._write import WriteTask
+from tests.corpus.support import assert_holds, build, json_lines, numbered, sizes, write
 
 TEXTS = numbered(10)
 
 
 @pytest.fixture(params=["a.jsonl", "a.txt"])
-def interrupted(request):
-    """An input, whose build stopped with all shards written, and how to go on with it."""
+def job(request):
+    """An input of several tasks, which is copied or read again in place, and its build."""
     is_text = request.param == "a.txt"
     path = write(request.param, "|".join(TEXTS) if is_text else json_lines(TEXTS))
+    with sizes(IN_PLACE_BYTES=0, TASK_BYTES=100):
+        yield path, lambda: build(path, shard_ids=150, separator="|" if is_text else None)
 
-    def resume():
-        return build(path, shard_ids=150, separator="|" if is_text else None)
 
+@pytest.fixture(params=[(ReadTask, "run"), (Folder, "publish")], ids=["at once", "at the end"])
+def interrupted(job, request):
     def stop(*_):
         raise KeyboardInterrupt
 
-    with sizes(IN_PLACE_BYTES=0):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Folder, "publish", stop)
-            with pytest.raises(KeyboardInterrupt):
-                resume()
-        yield path, resume
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*request.param, stop)
+        with pytest.raises(KeyboardInterrupt):
+            job[1]()
+    return job
 
 
 def change_status(path, change):
@@ -46,63 +47,75 @@ def identities(pattern):
     return {(path.stat().st_ino, path.stat().st_mtime_ns) for path in Path("out").rglob(pattern)}
 
 
-def test_a_chmod_is_no_change(interrupted):
+def replace(path, old, new):
+    change_status(path, lambda: write(path, path.read_bytes().replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda path: os.utime(path, (1, 1)),
+        lambda path: change_status(path, lambda: path.chmod(0o400)),
+        lambda path: write("copy", path.read_bytes()).replace(path),
+    ],
+    ids=["touch", "chmod", "copy"],
+)
+def test_the_same_bytes_resume_and_keep_their_shards(interrupted, change):
     path, resume = interrupted
     written = identities("*.part")
-    change_status(path, lambda: path.chmod(0o400))
+    change(path)
     resume()
     assert_holds(TEXTS)
-    if path.suffix == ".jsonl":  # A text that is read in place has no copy to be compared with.
-        assert identities("*.i16") == written
+    assert identities("*.i16") >= written
 
 
-def test_an_edit_whose_time_was_set_back_is_not_taken_for_a_chmod(interrupted):
+def test_an_edit_whose_time_was_set_back_does_not_resume(interrupted):
     path, resume = interrupted
-    change_status(path, lambda: write(path, path.read_bytes().replace(b"end", b"fin")))
-    resume()
-    assert_holds([text.replace("end", "fin") for text in TEXTS])
+    replace(path, b"end", b"fin")
+    with pytest.raises(CorpusError, match=f"{path} has changed.*--overwrite"):
+        resume()
 
 
-def as_the_first_release_left_it(read, unknown, **settings):
-    """Rewrites the manifest in `out`, with the fingerprint spelled out as that release made it."""
-    message = "its suffix names no known format (--format gives one)"
-    examples = ", ".join(
-        f"Problem(cause='unknown_type', path={os.path.abspath(name)!a}, line=None, "
-        f"message={message!a}, unit='line')"
-        for name in unknown
+@pytest.fixture(params=[ReadTask, WriteTask])
+def around_tasks(request, monkeypatch):
+    """Takes what to do before and after each task of one pass, given how many came before."""
+    run, numbers = request.param.run, itertools.count()
+
+    def around(before, after=lambda _: None):
+        def disturbed(*arguments):
+            before(number := next(numbers))
+            try:
+                return run(*arguments)
+            finally:
+                after(number)
+
+        monkeypatch.setattr(request.param, "run", disturbed)
+
+    return around
+
+
+def test_a_build_goes_on_however_often_its_input_is_touched(job, around_tasks):
+    path, start = job
+    around_tasks(lambda number: os.utime(path, (number, number)))
+    assert start() == start()
+    assert_holds(TEXTS)
+
+
+def test_an_edit_stops_the_build_until_it_is_undone(job, around_tasks):
+    path, start = job
+    around_tasks(lambda number: number == 1 and replace(path, b"end", b"fin"))
+    with pytest.raises(CorpusError, match=f"{path} changed during the build"):
+        start()
+    replace(path, b"fin", b"end")
+    start()
+    assert_holds(TEXTS)
+
+
+def test_an_edit_that_is_undone_leaves_no_trace(job, around_tasks):
+    path, start = job
+    around_tasks(
+        lambda number: number == 1 and replace(path, b"end", b"fin"),
+        lambda number: number == 1 and replace(path, b"fin", b"end"),
     )
-    skipped = {"unknown_type": len(unknown)} if unknown else {}
-    tally = f"documents=0, empty=0, too_short=0, lines=0, skipped={skipped}, examples=[{examples}]"
-    text, size = f"(Tally({tally}), 0)", 0
-    for name in read:
-        status = os.stat(name)
-        size += status.st_size
-        facts = status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        text += ascii((os.path.abspath(name), "jsonl", *facts))
-    manifest = dataclasses.asdict(build(read))
-    manifest["settings"].update(settings)
-    fingerprint = hashlib.sha256(text.encode()).hexdigest()
-    manifest["inputs"] = {"files": len(read), "bytes": size, "fingerprint": fingerprint}
-    write("out/manifest.json", json.dumps(manifest))
-    return snapshot()
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_corpus_of_the_first_release_is_still_finished():
-    write("in/a.jsonl", json_lines(TEXTS))
-    unknown = [write("in/_SUCCESS", ""), write("in/b.zip", "")]
-    options = {"skip_bad": True, "separator": "|", "field": "text"}
-    before = as_the_first_release_left_it(["in/a.jsonl"], unknown, **options)
-    build("in", **options)
-    assert snapshot() == before
-    write("in/a.jsonl", json_lines(TEXTS[1:]))
-    with pytest.raises(CorpusError, match="another corpus"):
-        build("in", **options)
-
-
-def test_a_corpus_for_which_the_first_release_chose_other_files():
-    read = [write(name, json_lines(TEXTS)) for name in ("in/.copy.jsonl", "in/a.jsonl")]
-    before = as_the_first_release_left_it(read, [write("in/b.csv", "text\nb")], skip_bad=True)
-    with pytest.warns(UserWarning, match="earlier release.*--overwrite"):
-        build("in", skip_bad=True)
-    assert snapshot() == before
+    start()
+    assert_holds(TEXTS)

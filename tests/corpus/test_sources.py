@@ -157,15 +157,15 @@ def test_a_folder_of_only_hidden_files():
     assert "hidden" in refusal("in")
 
 
-def test_a_readme_beside_records_is_named(recwarn):
-    named("in/README.md", "in/story.txt")
+def test_a_readme_beside_records_is_read_only_if_named():
+    named("in/README.md", "in/notice-to-quit.txt")
     build("in", "texts")
+    assert_holds(["in/README.md", "in/notice-to-quit.txt"], "texts")
     write("in/data/a.jsonl", json_lines(["one"]))
     build(["in/README.md", "in/data"], "named")
-    assert not recwarn
-    build("in")
-    assert ["README.md" in str(each.message) for each in recwarn] == [True]
-    assert_holds(["in/README.md", "one", "in/story.txt"])
+    assert_holds(["in/README.md", "one"], "named")
+    assert build("in").counts["passed_over"] == 1
+    assert_holds(["one", "in/notice-to-quit.txt"])
 
 
 @pytest.mark.parametrize(("name", "advice"), [("a.tar.gz", "unpack"), ("a.xlsx", "CSV")])
@@ -181,6 +181,8 @@ def test_no_advice_leads_to_a_misread(name, advice):
         ("a.txt", {"field": "text"}, "--field"),
         ("a.jsonl", {"separator": "|"}, "--separator"),
         ("a.csv", {"separator": ";"}, "--separator"),
+        ("a.json", {"quotes": "text"}, "--quotes"),
+        ("a.txt", {"header_line": 2}, "--header-line"),
         ("a.json", {"keep_bytes": True}, "--keep-bytes"),
         ("a.parquet", {"encoding": "cp1252"}, "--encoding"),
         ("a.txt", {"encoding": "cp1252", "keep_bytes": True}, "--encoding"),

@@ -12,6 +12,7 @@ from tests.corpus.support import (
     build,
     csv_text,
     numbered,
+    rebuild,
     refusal,
     sizes,
     write,
@@ -63,8 +64,8 @@ def test_tsv_as_a_spreadsheet_saves_it():
 @pytest.mark.parametrize("odd", ['"Go," she said', '"never closed'])
 def test_tsv_that_quotes_nothing(odd):
     write("a.tsv", f'id\ttext\n1\t"one"\n2\t{odd}\n3\tthree\n'.encode("utf-8-sig"))
-    with pytest.warns(UserWarning, match=r"a\.tsv.*quotes.*line 3"):
-        build("a.tsv")
+    assert re.search(r"a\.tsv, line 3: .*--quotes text, or --quotes spreadsheet", refusal("a.tsv"))
+    build("a.tsv", quotes="text")
     assert_holds(['"one"', odd, "three"])
 
 
@@ -154,8 +155,8 @@ def test_a_truncated_archive_keeps_only_whole_rows(count):
         ),
         ('text\n"a\n| name | content |\n| b | c |"\n', ["a\n| name | content |\n| b | c |"]),
         (",text\n0,a\ncontent,b\n", ["a", "b"]),
-        (",0,1,text\n0,5,6,a\n", ["a"]),
-        ("text,2019,2020\na,5,6\n", ["a"]),
+        ("type,content\ntext,a\nimage,b\ntext,c\n", ["a", "b", "c"]),
+        ("id,type,content\n1,text,a\n2,image,b\n", ["a", "b"]),
         ("conversation,text\nc1,\nc2,a\n", ["a"]),
     ],
 )
@@ -172,24 +173,33 @@ def test_no_header_is_taken_from_a_cell(rows):
 @pytest.mark.parametrize(
     ("content", "words", "texts"),
     [
-        ("1,hello,text\n2,there,image\n", "line 1.*number 1", ["image"]),
-        ("2019,text\n2020,image\n", "number 2019", ["image"]),
-        ("Text\nid;text\n1;a\n", "title above the header on line 2", ["id;text", "1;a"]),
+        ("1,hello,text\n2,there,image\n", "row of data.*number 1", {1: ["image"]}),
+        ("text,2019,2020\na,5,6\n", "row of data.*number 2019", {1: ["a"]}),
+        ("Text\nid;text\n1;a\n", "title.*line 2", {1: ["id;text", "1;a"], 2: ["a"]}),
+        ("Messages, May\nid,text\n1,a\n", "title.*line 2", {1: ["id", "1"], 2: ["a"]}),
     ],
 )
 def test_a_doubtful_header(content, words, texts):
-    with pytest.warns(UserWarning, match=words):
-        build(write("a.csv", content))
-    assert_holds(texts)
+    message = refusal(write("a.csv", content))
+    assert re.search(f"line 1: .*either the header, or .*{words}", message)
+    for line in texts:
+        assert f"--header-line {line}" in message
+        rebuild("a.csv", header_line=line)
+        assert_holds(texts[line])
+
+
+@pytest.mark.parametrize("line", [2, 3, 9])
+def test_a_header_line_that_names_no_text(line):
+    assert "no " in refusal(write("a.csv", "id,text\n1,a\n"), header_line=line)
 
 
 def test_tsv_whose_quotes_enclose_whole_rows():
-    content, cell = 'id\ttext\n1\t"Hello\n2\tmid\n3\tbye"\n', "Hello\n2\tmid\n3\tbye"
-    with pytest.warns(UserWarning, match="as text.*line 2.*--format csv"):
-        build(write("a.tsv", content))
-    assert_holds(['"Hello', "mid", 'bye"'])
-    build("a.tsv", "cell", format="csv")
-    assert_holds([cell], "cell")
-    with pytest.warns(UserWarning, match="spreadsheet's.*line 2"):
-        build(write("b.tsv", content + '4\t"a\nb"\n'), "both")
-    assert_holds([cell, "a\nb"], "both")
+    write("a.tsv", 'id\ttext\n0\tfirst\n1\t"Hello\n2\tmid\n3\tbye"\n')
+    assert re.search("line 3: .*--quotes text, or --quotes spreadsheet", refusal("a.tsv"))
+    assert build(["a.tsv", write("b.txt", "b")], skip_bad=True).skipped == {"ambiguous_table": 1}
+    assert_holds(["b"])
+    rebuild("a.tsv", quotes="text")
+    assert_holds(["first", '"Hello', "mid", 'bye"'])
+    for option in ({"quotes": "spreadsheet"}, {"format": "csv"}):
+        rebuild("a.tsv", **option)
+        assert_holds(["first", "Hello\n2\tmid\n3\tbye"])
