@@ -33,9 +33,12 @@ def token_texts(tokenizer: Any) -> tuple[_Texts, _Texts, dict[int, str]]:
     steps = list(_flattened(json.loads(backend.decoder.__getstate__())))
     added = backend.get_added_tokens_decoder()
     pieces = _pieces(backend, added)
-    special = [token for token, each in added.items() if each.special]
+    # Whisper's timestamps are not marked as special, but its decode leaves them out.
+    textless = [
+        token for token, each in added.items() if each.special or not _text(tokenizer, [token] * 2)
+    ]
     names = {token: each.content for token, each in added.items()}
-    for token in (*special, *tokenizer.all_special_ids, *_unknown_ids(backend)):
+    for token in (*textless, *tokenizer.all_special_ids, *_unknown_ids(backend)):
         if token is not None and token < len(pieces) and (piece := pieces[token]) is not None:
             names.setdefault(token, piece)
             pieces[token] = None
@@ -175,9 +178,13 @@ def _check(tokenizer: Any, later: _Texts, first: _Texts, tokens: list[int]) -> N
     for ids in (*([token] for token in whole), *([token, token] for token in whole), whole):
         texts = ((later if place else first)[token] or b"" for place, token in enumerate(ids))
         expected = b"".join(texts).decode(errors="replace")
-        found = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        found = _text(tokenizer, ids)
         if found != expected:
             _refuse(tokenizer, f"ids {ids!s:.60} decode to {found!r:.60}, not {expected!r:.60}")
+
+
+def _text(tokenizer: Any, ids: list[int]) -> str:
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def _is_whole(text: bytes | None) -> bool:

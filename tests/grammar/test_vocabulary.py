@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models
-from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast, WhisperTokenizer
 
 from atom_fast import AtomTokenizer, Grammar, GrammarError, Vocabulary
 from atom_fast.grammar._vocabulary import vocabulary_of
@@ -227,6 +227,14 @@ def test_unknown_and_missing_ids_are_not_text(model, tokens):
     backend.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="$")
     assert Vocabulary.from_tokenizer(tokenizer).tokens == tokens
+
+
+def test_timestamps_have_no_text():
+    tokenizer = WhisperTokenizer(vocab={"a": 0, "<|endoftext|>": 1}, merges=[])
+    tokenizer.add_tokens(["<|0.00|>", "<|0.02|>", "<b>"])
+    vocabulary = Vocabulary.from_tokenizer(tokenizer)
+    assert vocabulary.tokens == (b"a", None, None, None, b"<b>")
+    assert allowed(Grammar("root ::= <|0.02|> | [a-z]", vocabulary).matcher()) == [0, 3]
 
 
 def test_size_and_eos_ids():
