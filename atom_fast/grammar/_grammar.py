@@ -5,10 +5,11 @@ from typing import Any
 
 from atom_fast import _native
 from atom_fast._base.pickles import PickledByName
-from atom_fast.grammar._llguidance import json_schema_engine, regex_engine, schema_text
+from atom_fast.grammar._llguidance import json_schema_engine, regex_engine, schema_engine
 from atom_fast.grammar._matcher import Engine, Matcher
 from atom_fast.grammar._network import compile_network
 from atom_fast.grammar._processor import GrammarProcessor
+from atom_fast.grammar._schema import schema_text
 from atom_fast.grammar._vocabulary import Vocabulary, vocabulary_of
 from atom_fast.reference import gbnf
 
@@ -26,7 +27,7 @@ class Grammar(PickledByName):
         cls, schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
     ) -> "Grammar":
         """JSON that is valid under `schema`, through llguidance."""
-        return _compiled(cls, json_schema_engine, schema_text(schema), vocabulary)
+        return _compiled(cls, schema_engine, schema_text(schema), vocabulary)
 
     @classmethod
     def from_regex(cls, pattern: str, vocabulary: Vocabulary) -> "Grammar":
@@ -97,5 +98,6 @@ def _ebnf_engine(text: str, vocabulary: Vocabulary, start: str, cache_bytes: int
 _ENGINES: dict[str, Callable[..., Engine]] = {
     "gbnf": _ebnf_engine,
     "json_schema": json_schema_engine,
+    "json_schema-v2": schema_engine,
     "regex": regex_engine,
 }

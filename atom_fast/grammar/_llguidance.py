@@ -4,8 +4,9 @@ import copy
 import ctypes
 import json
 import re
+import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ import numpy as np
 from atom_fast._base.bitmask import Words, pack_bits, unpack_bits
 from atom_fast._base.errors import GrammarError
 from atom_fast._base.extras import import_extra
+from atom_fast.grammar._schema import corrected
+from atom_fast.grammar._schema_lark import schema_lark
 from atom_fast.grammar._vocabulary import Vocabulary
 
-# Room for a new line and deep indentation, but not for a model to pad for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 # Otherwise, where the grammar fixes the text, only one way to split it into tokens is allowed.
 _LARK_OPTIONS = '%llguidance {"no_forcing": true}\n'
 _MAX_TOKEN_BYTES = 1024  # Its trie panics on a longer one.
@@ -24,24 +25,21 @@ _MAX_TOKEN_BYTES = 1024  # Its trie panics on a longer one.
 _LARK_PLACES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>.*", re.DOTALL)
 
 
-def json_schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
-    return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
-
-
-def schema_text(schema: str | bool | Mapping[str, Any]) -> str:
-    if not isinstance(schema, str | bool | Mapping):
-        raise TypeError(f"schema must be a dict, a bool or JSON text, not {type(schema).__name__}")
+def schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
     try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        parsed = {} if parsed is True else parsed
-        if isinstance(parsed, Mapping):
-            parsed = {**parsed, "x-guidance": {**_JSON_OPTIONS, **parsed.get("x-guidance", {})}}
-        text = json.dumps(parsed, allow_nan=False)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise GrammarError(f"the schema is not JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise GrammarError(f"the schema must be an object or true, not {text:.60}")
-    return text
+        lark = schema_lark(corrected(text))
+    except (TypeError, AttributeError, RecursionError) as error:
+        raise GrammarError(f"the schema is malformed: {error}") from None
+    return GuidedWalk(lark, vocabulary, "the schema")
+
+
+def json_schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
+    """For the pickles of 0.1, which must load even if their schema is refused today."""
+    try:
+        return schema_engine(text, vocabulary)
+    except GrammarError as refusal:
+        warnings.warn(f"this stored grammar may break its schema: {refusal}", stacklevel=1)
+        return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
 
 
 def regex_engine(pattern: str, vocabulary: Vocabulary) -> "GuidedWalk":
