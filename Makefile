@@ -15,7 +15,7 @@ ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
 .PHONY: bench report gpu-check gpu-sanitize gpu-rehearsal sanitize neon-check
-.PHONY: kernel-counts oldest-triton newest-triton
+.PHONY: kernel-counts oldest-triton newest-triton oldest-transformers
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
@@ -131,6 +131,12 @@ kernel-counts: build
 oldest-triton: build
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/oldest triton==3.6.0 'numpy<2.4'
 	PYTHONPATH=$(abspath build/oldest) $(BIN)/python -m pytest -n 2 tests/kernels
+
+# That release needs an older hub, which lacks the pytest plugin that the installed one announces.
+oldest-transformers: build
+	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers transformers==5.3.0
+	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/python -m pytest -n 2 \
+		-p no:huggingface_hub tests/decoding tests/interventions tests/scoring
 
 newest-triton: build
 	rm -rf build/newest

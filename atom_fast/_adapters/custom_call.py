@@ -35,8 +35,7 @@ class CustomCall:
         config = self._config = call.config
         self._tokenizer = call.keywords()["tokenizer"]
         self._width: int = input_ids.shape[1]
-        self.n: int = config.num_return_sequences
-        self.prompts = _unpadded(input_ids, call.prompt_mask())[:: self.n]
+        self.prompts = _unpadded(input_ids, call.prompt_mask())
         self.max_new_tokens: int = config.max_length - self._width
         ends = config._eos_token_tensor
         self.ends: set[int] = set() if ends is None else set(ends.tolist())

@@ -32,7 +32,7 @@ ID_STREAM = TokenTexts(
 
 class Tokenizer(Protocol):
     def prompt_ids(self, prompt: str) -> list[int]:
-        """With what the tokenizer puts before a text, and open at the end."""
+        """Open at the end, and with what the tokenizer puts before a text, unless it has that."""
 
     def text_ids(self, text: str) -> NDArray[np.int32]:
         """With no BOS or EOS. A special token's name in the text is text like any other."""
@@ -105,7 +105,11 @@ class _HuggingFace:
         self._tokenizer = tokenizer
 
     def prompt_ids(self, prompt: str) -> list[int]:
-        return list(self._tokenizer.encode(prompt, verbose=False))
+        ids, added = (list(self._tokenizer.encode(text, verbose=False)) for text in (prompt, ""))
+        for count in range(len(added), 0, -1):  # A rendered chat has its BOS already.
+            if ids[: 2 * count] == added[:count] * 2:
+                return ids[count:]
+        return ids
 
     def text_ids(self, text: str) -> NDArray[np.int32]:
         options = {"add_special_tokens": False, "verbose": False}

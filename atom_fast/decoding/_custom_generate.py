@@ -45,9 +45,8 @@ def custom_generate(
             model,
             call.prompts,
             dataclasses.replace(params, stop_tokens=()),  # An EOS may be outside the vocabulary.
-            max_new_tokens=[call.max_new_tokens] * len(call.prompts),
+            most=call.max_new_tokens,
             ends=call.ends,
-            n=call.n,
             draft=call.draft,
         )
         return call.result(_extended(input_ids, deltas, call.pad, criteria, streamer))

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 from atom_fast._adapters.drivers import Driver, driver_of
 from atom_fast._base.arguments import integer, optional_flag
@@ -24,97 +25,8 @@ from atom_fast.sampling import SamplingParams, resolve_seed
 
 MAX_COMPLETIONS = 1 << 20
 
-
-def generate(
-    model: Any,
-    tokenizer: Any,
-    prompts: Prompts,
-    params: Params = None,
-    *,
-    max_new_tokens: int | Sequence[int],
-    grammar: Grammars = None,
-    intervention: Intervention | None = None,
-    count_prompt: bool = False,
-    stop: str | Sequence[str] = (),
-    n: int = 1,
-    logprobs: int | None = None,
-    batch_size: int | None = None,
-    strict: bool = True,
-    draft: Any = None,
-    fuse_head: bool = False,
-) -> list[Completion]:
-    """Continues each prompt.
-
-    Args:
-        model: a Hugging Face causal model, or any model with `start(ids)` and `push(ids)`.
-        prompts: a text or a chat, or a list of texts, chats or lists of ids, or what a tokenizer
-            returns. A chat is a list of messages with a "role" and a "content".
-        params: one for all prompts, or one per prompt. None follows the model's
-            `generation_config`, which otherwise gives only BOS and EOS.
-        max_new_tokens: one for all prompts, or one per prompt. A row also ends, with "length", at
-            the last position that the model has.
-        grammar: a `Grammar` or GBNF text, or a list with one or None per prompt.
-        intervention: applied to the model during its forward passes.
-        count_prompt: whether penalties and bans see the prompt. Without `params` they always do.
-        stop: strings that end a row, and are left out of its text.
-        n: completions per prompt. They are adjacent in the result.
-        logprobs: adds each token's raw log-probability, and those of this many likeliest tokens.
-        batch_size: the most rows in a forward pass. None is all.
-        strict: if False, a row that cannot go on ends with "error", and nothing is raised.
-        draft: "lookup", or a smaller model with the same vocabulary. It saves forward passes, and
-            leaves the tokens as they are.
-        fuse_head: samples from the hidden states through `OutputHead.from_model(model)`, which on
-            a CPU reads less than the model's own head. It is built once for a model.
-
-    Raises:
-        SamplingError, GrammarError: a row could not go on. The others finish first, and the
-            error's `completions` holds what every row made.
-    """
-    loop = new_loop(**locals())
-    shown = None if len(loop.batches) > 1 else False
-    with progress_bar("Generating", sum(map(len, loop.batches)), shown, unit="row") as bar:
-        for delta in loop.run():
-            if delta.finish_reason:
-                bar.update()
-    return loop.completions()
-
-
-def generate_stream(
-    model: Any,
-    tokenizer: Any,
-    prompts: Prompts,
-    params: Params = None,
-    *,
-    max_new_tokens: int | Sequence[int],
-    grammar: Grammars = None,
-    intervention: Intervention | None = None,
-    count_prompt: bool = False,
-    stop: str | Sequence[str] = (),
-    n: int = 1,
-    logprobs: int | None = None,
-    batch_size: int | None = None,
-    strict: bool = True,
-    draft: Any = None,
-    fuse_head: bool = False,
-) -> Iterator[Delta]:
-    """As `generate`, a token at a time. While it waits, the model is as the caller left it."""
-    return new_loop(**locals()).run()
-
-
-def continue_ids(
-    model: Any,
-    prompts: list[list[int]],
-    params: SamplingParams,
-    *,
-    max_new_tokens: list[int],
-    ends: set[int],
-    n: int = 1,
-    draft: Any = None,
-) -> Iterator[Delta]:
-    """For a caller that has read the model's configuration itself, and needs no text."""
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "n": n, "draft": draft}
-    encoding = {"input_ids": prompts}
-    return new_loop(model, None, encoding, params, count_prompt=True, ends=ends, **options).run()
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def new_loop(
@@ -123,23 +35,22 @@ def new_loop(
     prompts: Prompts,
     params: Params = None,
     *,
-    max_new_tokens: Any,
+    max_new_tokens: int | Sequence[int],
     grammar: Grammars = None,
     intervention: Intervention | None = None,
-    count_prompt: bool = False,
-    stop: Any = (),
-    n: Any = 1,
+    count_prompt: bool | None = None,
+    stop: str | Sequence[str] = (),
+    n: int = 1,
     logprobs: int | None = None,
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
     fuse_head: bool = False,
-    ends: set[int] | None = None,
 ) -> Loop:
-    """`generate`'s arguments. `ends` takes the place of the model's `generation_config`."""
+    """Declares and checks the arguments of `generate` and `generate_stream`."""
     if not isinstance(intervention, Intervention | None):
         raise TypeError(f"intervention must be an Intervention, not {type(intervention).__name__}")
-    count_prompt = optional_flag("count_prompt", count_prompt, False) or params is None
+    count_prompt = optional_flag("count_prompt", count_prompt, params is None)
     strict, stop = optional_flag("strict", strict, True), checked_stops(stop)
     top = None if logprobs is None else integer("logprobs", logprobs, 0, MAX_TOP)
     size = None if batch_size is None else integer("batch_size", batch_size, 1)
@@ -153,15 +64,12 @@ def new_loop(
     lengths = _rows.lengths_of_rows(max_new_tokens, len(encoded))
     listed = _rows.params_of_rows(params, lengths, model)
     if params is None:
-        stop = checked_stops((*stop, *_rows.configured_stops(model)))
-    grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)
-    if ends is None:
-        all_ends = _rows.ends_of_rows(encoded, grammars, model, tokenizer)
-        _rows.warn_of_unfollowed_rules(
-            model, None if params is None else listed, count_prompt, stop, n
-        )
+        _rows.check_followed(model, n)
     else:
-        all_ends = [ends] * len(encoded)
+        _rows.warn_of_replaced_rules(model, listed, count_prompt)
+    stop = checked_stops((*stop, *_rows.configured_stops(model)))
+    grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)
+    all_ends = _rows.ends_of_rows(encoded, grammars, model, tokenizer)
 
     is_shared = isinstance(params, SamplingParams)
     rows = []
@@ -199,6 +107,95 @@ def new_loop(
         intervention._sampling_params(SamplingParams(), driver.width)
         loop.edits = intervention._prepare(model, tokenizer).active
     return loop
+
+
+def _with_arguments_of(
+    make: Callable[_Arguments, Loop],
+) -> Callable[[Callable[[Loop], _Result]], Callable[_Arguments, _Result]]:
+    """Gives a function of a loop the signature of `make`, for type checkers and for `help`."""
+
+    def decorate(use: Callable[[Loop], _Result]) -> Callable[_Arguments, _Result]:
+        result = use.__annotations__["return"]
+        signature = inspect.signature(make).replace(return_annotation=result)
+
+        @functools.wraps(use)
+        def public(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{use.__name__}() {error}") from None
+            return use(make(*args, **kwargs))
+
+        vars(public)["__signature__"] = signature
+        public.__annotations__ = {**make.__annotations__, "return": result}
+        return public
+
+    return decorate
+
+
+@_with_arguments_of(new_loop)
+def generate(loop: Loop) -> list[Completion]:
+    """Continues each prompt.
+
+    Args:
+        model: a Hugging Face causal model, or any model with `start(ids)` and `push(ids)`.
+        prompts: a text or a chat, or a list of texts, chats or lists of ids, or what a tokenizer
+            returns. A chat is a list of messages with a "role" and a "content".
+        params: one for all prompts, or one per prompt. None follows the model's
+            `generation_config`, which otherwise gives only BOS, EOS and stop strings.
+        max_new_tokens: one for all prompts, or one per prompt. A row also ends, with "length", at
+            the last position that the model has.
+        grammar: a `Grammar` or GBNF text, or a list with one or None per prompt.
+        intervention: applied to the model during its forward passes.
+        count_prompt: whether penalties and bans see the prompt. By default, only without `params`.
+        stop: strings that end a row, and are left out of its text.
+        n: completions per prompt. They are adjacent in the result.
+        logprobs: adds each token's raw log-probability, and those of this many likeliest tokens.
+        batch_size: the most rows in a forward pass. By default 256, or fewer of long prompts.
+        strict: if False, a row that cannot go on ends with "error", and nothing is raised.
+        draft: "lookup", or a smaller model with the same vocabulary. It saves forward passes, and
+            leaves the tokens as they are.
+        fuse_head: samples from the hidden states through `OutputHead.from_model(model)`, which on
+            a CPU reads less than the model's own head. It is built once for a model.
+
+    Raises:
+        SamplingError, GrammarError: a row could not go on. The others finish first, and the
+            error's `completions` holds what every row made.
+    """
+    shown = None if len(loop.batches) > 1 else False
+    with progress_bar("Generating", sum(map(len, loop.batches)), shown, unit="row") as bar:
+        for delta in loop.run():
+            if delta.finish_reason:
+                bar.update()
+    return loop.completions()
+
+
+@_with_arguments_of(new_loop)
+def generate_stream(loop: Loop) -> Iterator[Delta]:
+    """As `generate`, a token at a time. While it waits, the model is as the caller left it."""
+    return loop.run()
+
+
+def continue_ids(
+    model: Any,
+    prompts: list[list[int]],
+    params: SamplingParams,
+    *,
+    most: int,
+    ends: set[int],
+    draft: Any,
+) -> Iterator[Delta]:
+    """One batch with no text, for a caller that has read the model's configuration itself."""
+    driver = driver_of(model)
+    new_drafter = drafter_of(draft, model, driver, None, fuse_head=False)
+    rows = [
+        Output(row, each.ids, params, row, ends, _room(most, each, driver), matcher=None, text=None)
+        for row, each in enumerate(encode_prompts(driver, None, prompts))
+    ]
+    batches = in_batches(rows, len(rows), 1, pads=driver.pads)
+    final = _final_params([params], len(rows), count_prompt=True, intervention=None)
+    settings = Settings(count_prompt=True, mask_tokens=0, top=None, all_rows=len(rows))
+    return Loop(model, driver, rows, batches, final, settings, new_drafter).run()
 
 
 def _room(most: int, prompt: Prompt, driver: Driver) -> int:

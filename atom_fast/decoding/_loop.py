@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -17,6 +18,10 @@ from atom_fast.sampling import OutputHead, SamplingParams
 
 # From the logits' width to each row's parameters, with their seeds.
 FinalParams = Callable[[int], list[SamplingParams]]
+
+# What a batch holds at most, unless the caller gives a size. The tokens are its padded prompts'.
+_BATCH_ROWS = 256
+_BATCH_TOKENS = 32_768
 
 
 @dataclasses.dataclass
@@ -33,11 +38,12 @@ class Loop:
     strict: bool = True
     drafted: int = 0
     accepted: int = 0
+    _first_failure: tuple[float, torch.Tensor | None] = (math.inf, None)  # Its row and tokens.
 
     def run(self) -> Iterator[Delta]:
         for rows in self.batches:
             yield from self._run_batch(rows)
-        if self.strict and (error := joined_error(self.rows)):
+        if self.strict and (error := joined_error(self.rows, self._first_failure[1])):
             error.completions = self.completions()
             raise error
 
@@ -84,7 +90,10 @@ class Loop:
             if delta.finish_reason:
                 return
         if outcome.failure and not row.error:
-            row.fail(*outcome.failure)
+            cause, tokens, mask = outcome.failure
+            row.fail(cause, mask)
+            if row.number < self._first_failure[0]:
+                self._first_failure = row.number, tokens
         if row.error:
             last = row.end_in_error()
             if not self.strict:
@@ -112,10 +121,12 @@ def in_batches(
     A prompt's `copies` rows stay together if they fit.
     """
     ordered = sorted((row for row in rows if row.room), key=lambda row: -len(row.ids))
-    size = max(len(ordered), 1) if size is None else size // copies * copies or size
-    groups = itertools.groupby(ordered, lambda row: pads or len(row.ids))
-    return [
-        sorted(group[start : start + size], key=lambda row: row.number)
-        for group in (list(members) for _, members in groups)
-        for start in range(0, len(group), size)
-    ]
+    batches = []
+    for _, members in itertools.groupby(ordered, lambda row: pads or len(row.ids)):
+        group, start = list(members), 0
+        while start < len(group):
+            most = size or max(min(_BATCH_ROWS, _BATCH_TOKENS // len(group[start].ids)), 1)
+            end = start + (most // copies * copies or most)
+            batches.append(sorted(group[start:end], key=lambda row: row.number))
+            start = end
+    return batches

@@ -132,7 +132,7 @@ class Output:
         self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:]))
         return self.deltas[-1]
 
-    def fail(self, cause: str, tokens: torch.Tensor, mask: torch.Tensor | None) -> None:
+    def fail(self, cause: str, mask: torch.Tensor | None) -> None:
         """Adds to the sampler's cause what only the loop knows."""
         if cause.startswith("no allowed token"):
             held = f"min_tokens={self.params.min_tokens:,} forbids stopping after {self.count:,}"
@@ -141,7 +141,7 @@ class Output:
             else:
                 cause += ", under the row's grammar" * (self.matcher is not None)
                 cause += f", and {held}" * self.is_held_back
-        self.error = SamplingError(cause, tokens=tokens)
+        self.error = SamplingError(cause)
 
     def end_in_error(self) -> Delta:
         self.deltas.append(
@@ -169,12 +169,14 @@ class Output:
         return "" if self.text is None else self.text.finish()
 
 
-def joined_error(rows: list[Output]) -> SamplingError | GrammarError | None:
-    """One error for all failed rows, of the first one's kind."""
+def joined_error(
+    rows: list[Output], tokens: torch.Tensor | None
+) -> SamplingError | GrammarError | None:
+    """One error for all failed rows, of the first one's kind. `tokens` are those of its step."""
     errors = {row.number: row.error for row in rows if row.error is not None}
     if not errors:
         return None
     first, causes = next(iter(errors.values())), {row: str(error) for row, error in errors.items()}
     if isinstance(first, SamplingError):
-        return SamplingError(listed_by_row(causes), causes, first.tokens)
+        return SamplingError(listed_by_row(causes), causes, tokens)
     return GrammarError(listed_by_row(causes))

@@ -10,7 +10,6 @@ import torch
 from atom_fast._adapters.chats import chat_ids, is_chat
 from atom_fast._adapters.drivers import Driver
 from atom_fast._adapters.tokenizers import adapted
-from atom_fast._base.warnings import warn
 from atom_fast._contract.params import MAX_VOCAB
 
 Chat = Sequence[Mapping[str, Any]]
@@ -30,12 +29,13 @@ def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Pro
         raise TypeError(f"prompts must be a text, a chat or a list, not {type(prompts).__name__}")
     if isinstance(prompts, Mapping):
         encoded = list(map(Prompt, _unpadded(prompts)))
+        bare = [ids for ids, _ in encoded] if prompts.get("attention_mask") is None else []
     else:
         listed = [prompts] if isinstance(prompts, str) or is_chat(prompts) else list(prompts)
         encoded = [Prompt(_ids_of(each, tokenizer), is_chat(each)) for each in listed]
-        if not any(isinstance(each, str) or is_chat(each) for each in listed):
-            rows = [prompt.ids for prompt in encoded]
-            _warn_of_padding(rows, getattr(tokenizer, "pad_token_id", None))
+        pairs = zip(listed, encoded, strict=True)
+        bare = [ids for each, (ids, chat) in pairs if not chat and not isinstance(each, str)]
+    _refuse_padding(bare, getattr(tokenizer, "pad_token_id", getattr(tokenizer, "pad_id", None)))
     known, context = driver.known_tokens, driver.context
     for row, (ids, _) in enumerate(encoded):
         if not ids:
@@ -103,15 +103,13 @@ def _table(encoding: Mapping[str, Any], name: str) -> list[list[int]]:
         raise TypeError(f"{name} must be integers [rows, length], not {values!r:.60}") from None
 
 
-def _warn_of_padding(rows: list[list[int]], pad: int | None) -> None:
-    """Padding is often an EOS too, so only rows of one length with unequal runs of it count."""
-    if pad is None or len(set(map(len, rows))) != 1:
-        return
+def _refuse_padding(rows: list[list[int]], pad: int | None) -> None:
+    """The pad is often BOS or EOS too, so a single one counts only where it evens rows out."""
+    is_table = len(set(map(len, rows))) == 1
     for side in (iter, reversed):
         runs = {len(list(itertools.takewhile(lambda x: x == pad, side(ids)))) for ids in rows}
-        if len(runs) > 1:
-            warn(
-                "the prompts look padded, and their padding is read as text: "
-                "pass all that the tokenizer returned, with its attention_mask"
+        if max(runs, default=0) > 1 or (is_table and len(runs) > 1):
+            raise ValueError(
+                f"the prompts look padded with the id {pad}: pass all that the tokenizer returned, "
+                'or {"input_ids": ..., "attention_mask": ...} with a 1 for each id to be read'
             )
-            return

@@ -82,6 +82,18 @@ def _configured_params(model: Any, max_new_tokens: int) -> SamplingParams:
         raise type(error)(f"{advice}: {error}") from None
 
 
+def check_followed(model: Any, n: int) -> None:
+    """For a call without `params`. These two fields of the config are not the sampler's."""
+    rules = rules_of(model)
+    if "max_time" in rules:
+        raise ValueError(
+            "the max_time of the model's generation_config cannot be followed: pass params"
+        )
+    if (asked := rules.get("num_return_sequences", n)) != n:
+        cause = f"the model's generation_config has num_return_sequences={asked}"
+        raise ValueError(f"{cause}: pass n={asked}, or params")
+
+
 def configured_stops(model: Any) -> tuple[str, ...]:
     return checked_stops(rules_of(model).get("stop_strings", ()))
 
@@ -103,20 +115,10 @@ def grammars_of_rows(
     ]
 
 
-def warn_of_unfollowed_rules(
-    model: Any, params: list[SamplingParams] | None, count_prompt: bool, stop: Sequence[str], n: int
-) -> None:
-    """A rule that the call itself repeats is followed. With no `params`, all of sampling's are."""
-    rules = rules_of(model)
+def warn_of_replaced_rules(model: Any, params: list[SamplingParams], count_prompt: bool) -> None:
+    """`model.generate` would add the config's rules to those of a call, and `generate` does not."""
 
-    def is_followed(rule: str) -> bool:
-        if rule == "stop_strings":
-            given = rules[rule]
-            return set([given] if isinstance(given, str) else given) <= set(stop)
-        if rule == "num_return_sequences":
-            return bool(rules[rule] == n)
-        if params is None:
-            return rule != "max_time"
+    def is_repeated(rule: str) -> bool:
         if rule not in _PARAMETERS_OF_RULES:
             return False
         try:
@@ -132,10 +134,11 @@ def warn_of_unfollowed_rules(
             for name in _PARAMETERS_OF_RULES[rule]
         )
 
-    if names := [rule for rule in rules if not is_followed(rule)]:
+    rules = rules_of(model).keys() - {"stop_strings", "num_return_sequences"}
+    if names := sorted(rule for rule in rules if not is_repeated(rule)):
         warn(
-            f"generate does not follow these fields of the model's generation_config: "
-            f"{', '.join(sorted(names))}. Its output can differ from model.generate's"
+            f"params replaces these fields of the model's generation_config: {', '.join(names)}. "
+            "To keep them, start from SamplingParams.from_generation_config, with count_prompt=True"
         )
 
 

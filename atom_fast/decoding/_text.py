@@ -19,6 +19,7 @@ class TextStream:
     """The text of one output, a token at a time. It ends before the first of the `stop` strings.
 
     `prompt` holds the ids that the output continues. Its text is neither returned nor searched.
+    A special token adds no text, but a stop string may hold its name.
     """
 
     def __init__(
@@ -29,10 +30,12 @@ class TextStream:
         if isinstance(prompt, str | bytes):
             raise TypeError("prompt must be token ids, not text: encode it first")
         ids = [integer("each id of prompt", each, 0, _MAX_ID) for each in items("prompt", prompt)]
-        self._search = search_for(checked_stops(stop))
+        self._stops = checked_stops(stop)
+        self._search = search_for(self._stops)
         self._decoder = _Decoder(tokenizer, ids)
         self._state = 0
-        self._held = ""  # The state's text, which may yet become a stop string.
+        # The state's characters, which may yet become a stop string. Those of a name are "".
+        self._held: list[str] = []
         self._stopped = self._is_finished = False
 
     @classmethod
@@ -54,7 +57,12 @@ class TextStream:
             raise ValueError("the stream is finished: make a new TextStream for more tokens")
         if self._stopped:
             return ""
-        text = self._released(self._decoder.add(token))
+        text = self._released(new := self._decoder.add(token))
+        if self._stops and not new:
+            name = self._decoder.hidden_name(token)
+            if name and any(name in stop for stop in self._stops):
+                text = self._released(self._decoder.flush())
+                return text if self._stopped else text + self._released(name, is_shown=False)
         # A token may complete a stop string, and go on into a character that has to wait.
         waiting = self._decoder.rest().rstrip(_REPLACEMENT)
         if waiting and not self._stopped and self._search.read(self._state, waiting)[1] is not None:
@@ -67,20 +75,21 @@ class TextStream:
         if is_over:
             return ""
         text = self._released(self._decoder.rest())
-        return text if self._stopped else text + self._held
+        return text if self._stopped else text + "".join(self._held)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("cannot pickle or copy a TextStream: push its tokens into a new one")
 
-    def _released(self, new: str) -> str:
+    def _released(self, new: str, *, is_shown: bool = True) -> str:
         self._state, start = self._search.read(self._state, new)
         self._stopped = start is not None
-        text = self._held + new
         end = len(self._held) + (
             len(new) - self._search.lengths[self._state] if start is None else start
         )
-        self._held = text[end:]
-        return text[:end]
+        self._held += new if is_shown else [""] * len(new)
+        text = "".join(self._held[:end])
+        del self._held[:end]
+        return text
 
 
 class _Decoder:
@@ -103,11 +112,20 @@ class _Decoder:
         self._held.append(token)
         self._held_text = text
         if not text.endswith(_REPLACEMENT) or self._is_whole(token):
-            # ByT5 decodes the start of a character to nothing, so those tokens are kept too.
-            self._settle(self._held if text else (self._before + self._held)[-_MOST_BEFORE:])
-            self._held, self._held_text = [], ""
-            return text
+            return self.flush()
         return self._release_oldest() if len(self._held) == _LONGEST_CHARACTER else ""
+
+    def flush(self) -> str:
+        """Gives up the text that is held back."""
+        text = self._held_text
+        # ByT5 decodes the start of a character to nothing, so those tokens are kept too.
+        self._settle(self._held if text else (self._before + self._held)[-_MOST_BEFORE:])
+        self._held, self._held_text = [], ""
+        return text
+
+    def hidden_name(self, token: int) -> str:
+        """The name of a special token that adds no text, and otherwise ""."""
+        return "" if self._decode([token]) else self._tokenizer.decode([token], specials=True)
 
     def rest(self) -> str:
         """The text of the tokens that are held back."""

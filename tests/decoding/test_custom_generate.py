@@ -1,10 +1,13 @@
+import datetime
 import functools
+import os
+import sys
 
 import pytest
 import torch
 import transformers
 
-from atom_fast import SamplingError, custom_generate
+from atom_fast import SamplerLogitsProcessor, SamplingError, SamplingParams, custom_generate
 from atom_fast._adapters import hub
 
 IDS = torch.tensor([[0, 0, 0, 5, 9, 5], [7, 8, 9, 7, 8, 9], [0, 3, 4, 3, 11, 12]])
@@ -67,6 +70,7 @@ class Recorder:
         {"max_new_tokens": 9, "eos_token_id": None},
         {"max_new_tokens": 9, "eos_token_id": 500},
         {"max_new_tokens": 9, "use_cache": False},
+        {"max_new_tokens": 9, "cache_implementation": "sliding_window"},
     ],
     ids=str,
 )
@@ -189,6 +193,49 @@ def test_a_row_that_cannot_go_on_raises():
 def test_what_it_cannot_do_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=name):
         ours(**{**BATCH, name: value}, max_new_tokens=2)
+
+
+def test_a_model_that_also_takes_images_takes_text_alone():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes["num_attention_heads"] = 2
+    text = {"vocab_size": 24, "num_key_value_heads": 1, "head_dim": 8, "initializer_range": 0.5}
+    vision = {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=sizes | text,
+        vision_config=sizes | vision,
+        mm_tokens_per_image=4,
+        image_token_index=23,
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    agreed(model, **BATCH, max_new_tokens=4)
+    agreed(model, **BATCH, max_new_tokens=4, token_type_ids=torch.zeros_like(IDS))
+    for name, value in [("pixel_values", torch.zeros(3, 3, 8, 8)), ("token_type_ids", IDS // 9)]:
+        with pytest.raises(ValueError, match=name):
+            ours(model, **BATCH, max_new_tokens=4, **{name: value})
+
+
+def sharded_rank(rank, store):
+    from torch.distributed.fsdp import fully_shard
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", f"file://{store}", datetime.timedelta(seconds=60), world_size=2, rank=rank
+    )
+    options = {"inputs": IDS[1:2], "max_new_tokens": 2 + 3 * rank}
+    expected = agreed(**options)  # Ranks with a whole model each do not wait for one another.
+    model = fully_shard(tiny(), mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match=r"synced_gpus.* FSDP"):
+        ours(model, **options)
+    advised = [SamplerLogitsProcessor(SamplingParams(temperature=0))]
+    assert torch.equal(model.generate(**options, logits_processor=advised), expected)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_a_sharded_model_is_refused_on_every_rank(tmp_path):
+    torch.multiprocessing.spawn(sharded_rank, (tmp_path / "store",), nprocs=2)
 
 
 def test_a_direct_call_is_refused():

@@ -276,8 +276,13 @@ def test_what_a_tokenizer_returns_gives_the_texts_own_tokens(side, tensors):
     padded = tokenizer(texts, padding=True, return_tensors=tensors, return_token_type_ids=True)
     assert continued(padded) == continued(texts)
     assert continued(tokenizer(texts[0], return_tensors=tensors)) == continued(texts[0])
-    with pytest.warns(UserWarning, match="look padded.*attention_mask"):
-        continued(padded.input_ids)
+    ids = padded.input_ids
+    for bare in (ids, {"input_ids": ids}, {"input_ids": ids, "attention_mask": None}, ids[:1]):
+        with pytest.raises(ValueError, match=r"look padded.*attention_mask"):
+            continued(bare)
+    all_read = {"input_ids": ids, "attention_mask": [[1] * len(ids[0])] * 2}
+    assert continued(all_read)[1] == continued(texts)[1]
+    assert len(continued([[tokenizer.pad_token_id, 5], [6]])) == 2
 
 
 @pytest.mark.parametrize(
@@ -367,12 +372,12 @@ def test_every_kind_of_failure_spares_the_other_rows():
     assert list(caught.value.causes) == list(range(25))
 
 
-def test_one_warning_names_what_the_generation_config_asks_in_vain(recwarn):
+def test_one_warning_names_the_rules_that_params_replaces(recwarn):
     model = like("llama")
     model.generation_config.update(do_sample=True, temperature=0.6, num_beams=1, bad_words_ids=[])
     generate(model, ATOMS, "x", GREEDY, max_new_tokens=1)
     assert not recwarn
-    rules = {"suppress_tokens": [5], "bad_words_ids": [[6]], "stop_strings": ["."]}
+    rules = {"suppress_tokens": [5], "bad_words_ids": [[6]]}
     rules |= {"forced_eos_token_id": 0, "repetition_penalty": 1.1}
     model.generation_config.update(**rules)
     generate(model, ATOMS, ["x", "y"], GREEDY, max_new_tokens=3)
@@ -381,7 +386,7 @@ def test_one_warning_names_what_the_generation_config_asks_in_vain(recwarn):
     assert warning.filename == __file__
     params = SamplingParams(repetition_penalty=1.1)
     generate(model, ATOMS, "x", params, max_new_tokens=1, count_prompt=True)
-    assert "forced_eos_token_id, stop_strings" in str(recwarn[-1].message)
+    assert "forced_eos_token_id, suppress_tokens" in str(recwarn[-1].message)
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}

@@ -1,13 +1,16 @@
 """`generate`'s batches, copies, stop strings, log-probabilities, chats and stateful models."""
 
+import inspect
 import io
 import sys
 
 import pytest
 import torch
 
-from atom_fast import Completion, Intervention, generate, generate_stream
+from atom_fast import Completion, Intervention, SamplingError, generate, generate_stream
 from atom_fast import SamplingParams as Params
+from atom_fast.decoding import _loop
+from atom_fast.decoding._generate import new_loop
 from tests.decoding.test_generate import ATOMS, GREEDY, forcing, like, run, tiny
 from tests.grammar.tokenizing import new_llama
 
@@ -51,6 +54,31 @@ def test_copies_share_a_prefill_and_finished_rows_leave():
 def test_prompts_of_similar_length_share_a_batch():
     prompts = [[1], [2] * 9, [3] * 2, [4] * 8]
     assert shapes_of(prompts, GREEDY, batch_size=2, max_new_tokens=1) == [(2, 9), (2, 2)]
+
+
+def test_by_default_a_batch_has_a_bounded_number_of_rows_and_tokens(monkeypatch):
+    prompts = [[1 + row // 200, row % 200] for row in range(300)]
+    assert shapes_of(prompts, GREEDY, max_new_tokens=1) == [(256, 2), (44, 2)]
+    assert shapes_of(prompts, GREEDY, max_new_tokens=1, batch_size=300) == [(300, 2)]
+    monkeypatch.setattr(_loop, "_BATCH_TOKENS", 20)
+    prompts = [[1] * 30, [2] * 10, [3] * 9, [4] * 5, [5] * 2]
+    assert shapes_of(prompts, GREEDY, max_new_tokens=1) == [(1, 30), (2, 10), (2, 5)]
+
+
+def test_failed_rows_do_not_each_keep_the_tokens_of_all():
+    params = [forcing(b"a"), *[Params(mask_ranges=[(0, 265)])] * 3]
+    loop = new_loop(tiny(), ATOMS, ["x"] * 4, params, max_new_tokens=1)
+    with pytest.raises(SamplingError) as caught:
+        list(loop.run())
+    assert caught.value.tokens.tolist() == [97, 0, 0, 0]
+    assert [row.error.tokens for row in loop.rows[1:]] == [None] * 3
+
+
+@pytest.mark.parametrize("function", [generate, generate_stream])
+def test_both_functions_show_and_check_the_options(function):
+    assert inspect.signature(function).parameters["strict"].default is True
+    with pytest.raises(TypeError, match=rf"^{function.__name__}\(\) .* keyword argument 'stops'"):
+        function(tiny(), ATOMS, "x", max_new_tokens=1, stops="a")
 
 
 def test_a_terminal_sees_the_progress_of_several_batches(monkeypatch):
@@ -111,9 +139,30 @@ def test_without_params_the_generation_config_is_followed():
     assert generate(model, ATOMS, [ids], max_new_tokens=12)[0].tokens == theirs
     model.generation_config.update(sequence_bias=[[[97], 1e4]], stop_strings=["aa"])
     assert generate(model, ATOMS, [ids], max_new_tokens=9) == [Completion("", [97, 97], "stop")]
-    model.generation_config.update(num_beams=4)
-    with pytest.raises(ValueError, match=r"generation_config .*num_beams"):
-        generate(model, ATOMS, [ids], max_new_tokens=1)
+
+
+def test_without_params_the_prompt_counts_unless_the_caller_says_not():
+    model = like("llama")
+    model.generation_config.update(sequence_bias=[[[97], 1e4]], no_repeat_ngram_size=1)
+    found = [
+        generate(model, ATOMS, "a", max_new_tokens=1, **options)[0].tokens == [97]
+        for options in ({}, {"count_prompt": True}, {"count_prompt": False})
+    ]
+    assert found == [False, False, True]
+
+
+@pytest.mark.parametrize("field", ["num_beams", "max_time", "num_return_sequences"])
+def test_without_params_a_field_that_is_not_followed_is_an_error(field):
+    model = like("llama")
+    model.generation_config.update(do_sample=True, **{field: 4})
+    with pytest.raises(ValueError, match=field):
+        generate(model, ATOMS, "x", max_new_tokens=1)
+
+
+def test_the_models_stop_strings_end_a_row_whatever_the_params():
+    model = like("llama")
+    model.generation_config.update(stop_strings="bc")
+    assert generate(model, ATOMS, "x", forcing(b"abcd"), max_new_tokens=4)[0].text == "a"
 
 
 def test_a_chat_takes_the_template_and_ends_on_the_tokenizers_eos():

@@ -92,6 +92,30 @@ def test_a_special_token_is_text_only_in_a_sentence():
     assert found == [("", False), ("<|", True)]
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "expected"),
+    [
+        ("<|im_start|>", "Yes.\n<|im_start|>user", ("Yes.\n", True)),
+        ("<|im_end|>", "Yes.<|im_start|>a<|im_end|>b", ("Yes.a", True)),
+        ("\n<|im_start|>user", "a\n<|im_start|>us b\n<|im_start|>user", ("a\nus b", True)),
+        ("<|im_start|>user", "a<|im_start|>", ("a", False)),
+        ("ab", "a<|im_start|>b", ("", True)),
+    ],
+)
+def test_a_stop_string_may_name_a_special_token(stop, text, expected):
+    tokenizer = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    stream = TextStream(tokenizer, stop=stop)
+    shown = "".join(map(stream.push, tokenizer.encode(text))) + stream.finish()
+    assert (shown, stream.stopped) == expected
+
+
+def test_a_named_token_ends_a_broken_character_and_its_name_may_be_spelled_out():
+    tokenizer = load(LLAMA)
+    for tokens, text in [([0xE6 + 3, 1], "\ufffd"), ([byte + 3 for byte in b"a<s>"], "a")]:
+        stream = TextStream(tokenizer, stop="<s>")
+        assert ("".join(map(stream.push, tokens)), stream.stopped) == (text, True)
+
+
 def test_near_misses_of_long_stop_strings_take_linear_work():
     class Counted(list):
         reads = 0
