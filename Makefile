@@ -134,7 +134,7 @@ oldest-triton: build
 
 # That release needs an older hub, which lacks the pytest plugin that the installed one announces.
 oldest-transformers: build
-	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers transformers==5.3.0
+	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers 'transformers[kernels]==5.3.0'
 	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/python -m pytest -n 2 \
 		-p no:huggingface_hub tests/decoding tests/interventions tests/scoring
 

@@ -37,8 +37,7 @@ class CustomCall:
         self._width: int = input_ids.shape[1]
         self.prompts = _unpadded(input_ids, call.prompt_mask())
         self.max_new_tokens: int = config.max_length - self._width
-        ends = config._eos_token_tensor
-        self.ends: set[int] = set() if ends is None else set(ends.tolist())
+        self.ends = set(call.end_tokens())
         # Without an EOS, transformers pads nothing, and a stopped row goes on with the others.
         self.pad = int(config._pad_token_tensor) if self.ends else None
         assistant = call.argument("assistant_model")

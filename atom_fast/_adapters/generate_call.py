@@ -59,6 +59,10 @@ class GenerateCall:
         mask: torch.Tensor | None = _variable(self._frame, "model_kwargs").get("attention_mask")
         return mask
 
+    def end_tokens(self) -> list[int]:
+        ends = self.config.eos_token_id
+        return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+
     def is_assisted(self) -> bool:
         mode = self.config.get_generation_mode(self.argument("assistant_model"))
         return bool(mode == "assisted_generation")

@@ -3,7 +3,7 @@
 from collections.abc import Sized
 from typing import Any
 
-from atom_fast._adapters.tokenizers import is_id_stream
+from atom_fast._adapters.tokenizers import adapted, is_id_stream
 from atom_fast._base.arguments import integer, items
 
 
@@ -13,7 +13,8 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     for name in ("encode", "decode"):
         if not hasattr(tokenizer, name):
             raise TypeError(f"tokenizer must have {name}, which {type(tokenizer).__name__} lacks")
-    ids = tokenizer.encode_open(prompt)[0] if is_id_stream(tokenizer) else tokenizer.encode(prompt)
+    is_known = is_id_stream(tokenizer) or hasattr(tokenizer, "chat_template")
+    ids: Any = adapted(tokenizer).prompt_ids(prompt) if is_known else tokenizer.encode(prompt)
     if getattr(ids, "ndim", None) == 2 and len(ids) == 1:
         ids = ids[0]
     listed = items("the result of tokenizer.encode", ids)

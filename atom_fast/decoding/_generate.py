@@ -67,7 +67,8 @@ def new_loop(
         _rows.check_followed(model, n)
     else:
         _rows.warn_of_replaced_rules(model, listed, count_prompt)
-    stop = checked_stops((*stop, *_rows.configured_stops(model)))
+    # The model's stop strings would cut a grammar's sentence short.
+    free_stop = checked_stops((*stop, *_rows.configured_stops(model)))
     grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)
     all_ends = _rows.ends_of_rows(encoded, grammars, model, tokenizer)
 
@@ -84,7 +85,7 @@ def new_loop(
                     ends=all_ends[index],
                     room=_room(lengths[index], prompt, driver),
                     matcher=None if (each := grammars[index]) is None else each.matcher(),
-                    text=_text_stream(tokenizer, prompt, each, stop),
+                    text=_text_stream(tokenizer, prompt, each, free_stop if each is None else stop),
                 )
             )
     widest = max((len(each.vocabulary) for each in grammars if each is not None), default=0)

@@ -1,5 +1,6 @@
 """The fused sampler as a logits processor, for a `model.generate` call that already exists."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -89,9 +90,16 @@ class SamplerLogitsProcessor(PickledByName):
     def _start(self, prompts: torch.Tensor, width: int, call: GenerateCall | None) -> "_Run":
         if call is not None and call.config.num_beams > 1:
             raise ValueError(f"{_NO_BEAMS}: pass num_beams=1")
-        sampler = Sampler(
-            self._params, width, rows=len(prompts), device=prompts.device, strict=True
-        )
+        ends = {token for token in (call.end_tokens() if call else ()) if 0 <= token < width}
+
+        def with_ends(each: SamplingParams) -> SamplingParams:
+            """So that `min_tokens` holds back the call's EOS too."""
+            stops = sorted({*each.stop_tokens, *ends})
+            return dataclasses.replace(each, stop_tokens=stops) if each.min_tokens else each
+
+        given = self._params
+        params = list(map(with_ends, given)) if isinstance(given, list) else with_ends(given)
+        sampler = Sampler(params, width, rows=len(prompts), device=prompts.device, strict=True)
         if self._count_prompt:
             mask = None if call is None else call.prompt_mask()
             if mask is None or mask.shape != prompts.shape:  # Embeddings have a mask but no ids.
@@ -100,7 +108,7 @@ class SamplerLogitsProcessor(PickledByName):
                 unpadded = itertools.dropwhile(lambda token: token == self._pad, prompt)
                 # An input-only id, such as an image's, has no score to penalise.
                 sampler.reset(row, history=[token for token in unpadded if 0 <= token < width])
-        listed = self._params if isinstance(self._params, list) else [self._params]
+        listed = given if isinstance(given, list) else [given]
         stop_tokens = {token for each in listed for token in each.stop_tokens}
         return _Run(sampler, prompts, width, stop_tokens)
 

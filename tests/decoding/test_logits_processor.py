@@ -148,6 +148,12 @@ def test_the_attention_mask_keeps_padding_out_of_a_counted_prompt(model):
     assert padded[0] == 6 != whole[0]
 
 
+def test_min_tokens_holds_back_the_calls_eos(model):
+    processor = SamplerLogitsProcessor(greedy(logit_bias={EOS: 99}, min_tokens=3))
+    rows = generate(model, processor, eos_token_id=[EOS, 500])
+    assert [row.index(EOS) for row in rows] == [3, 3]
+
+
 def test_without_a_seed_each_generation_differs_and_follows_torch(model):
     processor = SamplerLogitsProcessor(SamplingParams())
     torch.manual_seed(0)

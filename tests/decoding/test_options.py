@@ -163,6 +163,10 @@ def test_the_models_stop_strings_end_a_row_whatever_the_params():
     model = like("llama")
     model.generation_config.update(stop_strings="bc")
     assert generate(model, ATOMS, "x", forcing(b"abcd"), max_new_tokens=4)[0].text == "a"
+    (bound,) = generate(
+        model, ATOMS, "x", forcing(b"abcd"), max_new_tokens=4, grammar='root ::= "abcd"'
+    )
+    assert bound.text == "abcd"
 
 
 def test_a_chat_takes_the_template_and_ends_on_the_tokenizers_eos():

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from atom_fast._adapters import plain_tokenizers
 from atom_fast._adapters.drivers import driver_of
 from atom_fast.decoding._prompts import encode_prompts
 from tests.decoding.test_options import Stateful
@@ -41,6 +42,7 @@ def calling(arguments):
 def test_a_rendered_chat_has_one_bos(tokenizer):
     chat, bos = ids(tokenizer, user("the cat")), tokenizer.bos_token_id
     assert ids(tokenizer, tokenizer.apply_chat_template(user("the cat"), tokenize=False)) == chat
+    assert plain_tokenizers.prompt_ids(tokenizer, "<s>a").count(bos) == 1
     texts = ["", "a", "<s>", "<s>a", "<s><s>a", "a<s>"]
     assert [ids(tokenizer, text).count(bos) for text in texts] == [1, 1, 1, 1, 2, 2]
 

@@ -8,6 +8,10 @@ from atom_fast.cli import main
 from tests.release.specimens import DATA
 from tests.release.surface import describe, flags, parameters, resolve
 
+# Defaults that CHANGELOG.md announces as changed, by the function's name.
+COUNT_PROMPT = {"count_prompt KEYWORD_ONLY False": "count_prompt KEYWORD_ONLY None"}
+CHANGED = {"generate": COUNT_PROMPT, "generate_stream": COUNT_PROMPT}
+
 
 @pytest.fixture(params=sorted((DATA / "releases").iterdir()), ids=lambda folder: folder.name)
 def released(request):
@@ -45,7 +49,9 @@ def test_every_call_and_member_is_still_there(released):
     for name, old in released["definitions"].items():
         new = describe(resolve(name))
         if "call" in old:
-            assert takes_every_call_of(old["call"], new["call"]), name
+            changed = CHANGED.get(name.partition(":")[2], {})
+            call = [changed.get(each, each) for each in old["call"]]
+            assert takes_every_call_of(call, new["call"]), name
             continue
         assert set(old["bases"]) <= set(new["bases"]), name
         for member, was in old["members"].items():
