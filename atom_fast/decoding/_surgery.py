@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from atom_fast._adapters import plain_tokenizers as tokenizers
 from atom_fast._adapters.tokenizers import is_id_stream
-from atom_fast._base.arguments import MAX_SEED, integer, non_negative, real
+from atom_fast._base.arguments import MAX_SEED, integer, non_negative, optional_flag, real
 from atom_fast._base.bitmask import pack_bits
 from atom_fast.decoding._surgery_engine import Patient
-from atom_fast.decoding._surgery_rules import Rules
+from atom_fast.decoding._surgery_rules import GrammarRules, Rules, Utf8Rules
 from atom_fast.grammar import Grammar
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams, resolve_seed, sample
 
@@ -40,7 +40,8 @@ def generate_with_surgery(
     max_cycle: int = 0,
     grammar: Grammar | str | None = None,
     mask_ranges: Iterable[tuple[int, int]] = (),
-    prompt_limit: int | None = 64,
+    prompt_limit: int | None = None,
+    valid_text: bool = True,
 ) -> tuple[str, list[int]]:
     """Generates `max_new` tokens while shaking the engine's state. Returns their text and ids.
 
@@ -49,7 +50,6 @@ def generate_with_surgery(
             `thought_state` and `blocks`. A block may have `moe.temperature`, `kuramoto_phases`,
             `attn_S` and `attn_z`.
         tokenizer: has `encode` and `decode`.
-        prompt: only its first `prompt_limit` ids are read.
         temperature: 0 takes the best token.
         phase_noise: the scale of the Gaussian noise that each step adds to the phases.
         thought_noise: likewise for the thought, which first shrinks to 0.9 of itself.
@@ -63,7 +63,8 @@ def generate_with_surgery(
         grammar: a `Grammar` or GBNF text that the output follows, escapes included. Its EOS ends
             the run, and is the last id but no part of the text.
         mask_ranges: inclusive (first, last) id ranges that are neither drawn nor escaped to.
-        prompt_limit: None reads the whole prompt.
+        prompt_limit: reads only so many ids from the start of the prompt. Fractus reads 64.
+        valid_text: keeps the id stream valid UTF-8, with no PAD or BOS. Fractus does not.
     """
     max_new = integer("max_new", max_new, 0)
     phase_noise = non_negative("phase_noise", phase_noise)
@@ -83,7 +84,11 @@ def generate_with_surgery(
     given_eos = None if eos_id is None else integer("eos_id", eos_id, 0)
     eos_id = tokenizers.eos_of(tokenizer) if given_eos is None else given_eos
     context = tokenizers.prompt_ids(tokenizer, prompt)[:prompt_limit]
-    rules = Rules(grammar, ranges, tokenizer, given_eos)
+    is_utf8 = optional_flag("valid_text", valid_text, True) and is_id_stream(tokenizer)
+    if grammar is not None:
+        rules: Rules = GrammarRules(ranges, grammar, tokenizer, given_eos)
+    else:
+        rules = Utf8Rules(ranges) if is_utf8 else Rules(ranges)
     generator = torch.Generator("cpu")
     patient = Patient(engine, generator)
     run_seed = resolve_seed(params)
@@ -146,7 +151,7 @@ class _Chooser:
         if token is None:
             # An escape can lead where the engine never goes, such as into a character.
             scores = logits.numpy(force=True)[0, allowed]
-            if self._rules.has_grammar and np.isneginf(scores).all():
+            if self._rules.may_defy_engine and np.isneginf(scores).all():
                 logits = torch.zeros_like(logits)
             unbanned = dataclasses.replace(self._params, ban_window=0)
             bitmask = _bitmask(allowed, [], device)

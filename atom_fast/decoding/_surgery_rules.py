@@ -1,4 +1,4 @@
-"""What a grammar and masked ranges allow at each step of surgery. Unlike bans, they always hold."""
+"""What masked ranges, UTF-8 or a grammar allow in surgery. Unlike bans, they always hold."""
 
 import functools
 from collections.abc import Sequence
@@ -7,40 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from atom_fast._adapters.tokenizers import check_tokenizer
+from atom_fast._adapters.tokenizers import ID_STREAM, check_tokenizer
 from atom_fast._base.bitmask import pack_ranges, unpack_bits
+from atom_fast.decoding import _utf8
 from atom_fast.grammar import Grammar, GrammarError, Vocabulary, vocabulary_of
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
 _MOST_CONTINUATION_BYTES = 3
+_BYTES = 256
 
 
 class Rules:
-    """Follows one run. `eos_id` is the caller's own, and replaces the tokenizer's in GBNF text."""
+    """Follows one run, in which only masked ranges are forbidden."""
 
-    def __init__(
-        self,
-        grammar: Grammar | str | None,
-        ranges: Sequence[tuple[int, int]],
-        tokenizer: Any,
-        eos_id: int | None,
-    ) -> None:
-        if isinstance(grammar, str):
-            grammar = Grammar(grammar, _vocabulary(tokenizer, eos_id))
-        elif not isinstance(grammar, Grammar | None):
-            raise TypeError(f"grammar must be a Grammar or GBNF text, not {type(grammar).__name__}")
-        self._matcher = None if grammar is None else grammar.matcher()
-        self._texts = () if grammar is None else grammar.vocabulary.tokens
-        self.eos_ids = () if grammar is None else grammar.vocabulary.eos_ids
+    eos_ids: tuple[int, ...] = ()
+    is_finished = False
+    may_defy_engine = False  # Whether a token comes even if the engine gives each one -inf.
+
+    def __init__(self, ranges: Sequence[tuple[int, int]]) -> None:
         self._ranges = np.array(ranges, np.int64).reshape(-1, 2)
-
-    @property
-    def has_grammar(self) -> bool:
-        return self._matcher is not None
-
-    @property
-    def is_finished(self) -> bool:
-        return self._matcher is not None and self._matcher.is_finished
 
     def start(self, size: int, known: int) -> None:
         """Ids below `size` can be drawn. The engine or the tokenizer has those below `known`."""
@@ -52,8 +37,65 @@ class Rules:
 
     def allowed(self, steps_after: int) -> NDArray[np.bool_]:
         """One flag per token. If none is set, the run is over."""
-        if self._matcher is None:
-            return self._unmasked
+        return self._unmasked
+
+    def is_dead_end(self, token: int) -> bool:
+        """Whether the ranges forbid all that may follow `token`."""
+        return False
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+class Utf8Rules(Rules):
+    """The id stream as text: whole characters, with markers and EOS only between them."""
+
+    _state = 0
+
+    def start(self, size: int, known: int) -> None:
+        super().start(size, known)
+        permitted = np.pad(self._unmasked[:_BYTES], (0, max(0, _BYTES - size)))
+        self._bytes, self._moves = _utf8.automaton(permitted)
+        between = np.isin(np.arange(size), np.array([ID_STREAM.eos_id, *ID_STREAM.markers]))
+        self._between = (self._unmasked & between)[_BYTES:]
+        if not self._bytes[0].any() and not self._between.any():
+            raise ValueError(
+                "mask_ranges leaves no valid text: to draw what is left, pass valid_text=False"
+            )
+
+    def allowed(self, steps_after: int) -> NDArray[np.bool_]:
+        ends_in_time = np.take(_utf8.MISSING_BYTES, self._moves[self._state]) <= steps_after
+        parts = self._bytes[self._state] & ends_in_time, self._between & (self._state == 0)
+        return np.concatenate(parts)[: len(self._unmasked)]
+
+    def accept(self, token: int) -> None:
+        if token < _BYTES:
+            self._state = int(self._moves[self._state, token])
+            self.may_defy_engine = self._state != 0
+
+
+class GrammarRules(Rules):
+    """`eos_id` is the caller's own, and replaces the tokenizer's in GBNF text."""
+
+    may_defy_engine = True
+
+    def __init__(
+        self,
+        ranges: Sequence[tuple[int, int]],
+        grammar: Grammar | str,
+        tokenizer: Any,
+        eos_id: int | None,
+    ) -> None:
+        super().__init__(ranges)
+        if isinstance(grammar, str):
+            grammar = Grammar(grammar, _vocabulary(tokenizer, eos_id))
+        elif not isinstance(grammar, Grammar):
+            raise TypeError(f"grammar must be a Grammar or GBNF text, not {type(grammar).__name__}")
+        self._matcher = grammar.matcher()
+        self._texts = grammar.vocabulary.tokens
+        self.eos_ids = grammar.vocabulary.eos_ids
+
+    def allowed(self, steps_after: int) -> NDArray[np.bool_]:
         size = len(self._unmasked)
         allowed = self._unmasked & unpack_bits(self._matcher.bitmask().numpy(), size)
         if not allowed.any() and not self._matcher.can_stop:
@@ -66,8 +108,7 @@ class Rules:
         return allowed
 
     def is_dead_end(self, token: int) -> bool:
-        """Whether the ranges forbid all that the grammar allows after `token`."""
-        if self._matcher is None or not len(self._ranges):
+        if not len(self._ranges):
             return False
         after = self._matcher.fork()
         after.accept(token)
@@ -75,8 +116,8 @@ class Rules:
         return not (after.can_stop or (following & self._unmasked).any())
 
     def accept(self, token: int) -> None:
-        if self._matcher is not None:
-            self._matcher.accept(token)
+        self._matcher.accept(token)
+        self.is_finished = self._matcher.is_finished
 
     @functools.cached_property
     def _bytes_owed(self) -> NDArray[np.int8]:

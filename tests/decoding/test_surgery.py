@@ -41,7 +41,7 @@ def plain_loop(engine, prompt, seed, eos, ban_window=20, escape_every=4):
         block.moe.temperature = 3.0
     engine.reset_thought(1)
     current, ids = 0, []
-    for current in prompt[:64]:
+    for current in prompt:
         engine.tick(torch.tensor([current]))
     for step in range(48):
         for block in engine.blocks:
@@ -257,7 +257,7 @@ def test_what_encode_may_return(convert, prompt, ticked):
 @pytest.mark.parametrize("tokenizer", [AtomTokenizer(), reference.AtomTokenizer()])
 def test_the_id_stream(tokenizer):
     engine = Recorder(torch.arange(272), [])
-    options = GREEDY | {"escape_every": 1, "ban_window": 250}
+    options = GREEDY | {"escape_every": 1, "ban_window": 250, "valid_text": False}
     text, ids = generate_with_surgery(engine, tokenizer, "Hi.\nBy", 251, seed=0, **options)
     assert engine.calls[2:11] == [257, *b"Hi.\n", 261, *b"Byy"]
     assert ids[0] == 265

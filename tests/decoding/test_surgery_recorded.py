@@ -17,7 +17,7 @@ UNLUCKY = {**ESCAPES, "seed": 1758}  # In that release, an escape of this seed g
 # name -> the width of the logits, the tokenizer and the options
 CASES = {
     "defaults": (300, Numbers(eos_id=9), {"seed": 1}),
-    "id stream": (272, AtomTokenizer(), {"seed": 2}),
+    "id stream": (272, AtomTokenizer(), {"seed": 2, "valid_text": False}),
     "lifted bans": (5, Numbers(eos_id=1), {"seed": 3}),
     "cycles": (9, Numbers(), {"seed": 4, "ban_window": 0, "max_cycle": 3, "temperature": 0}),
     "50,257 and no EOS": (50257, Numbers(), {**ESCAPES, "seed": 5}),

@@ -1,4 +1,4 @@
-"""Surgery's `grammar`, `mask_ranges` and `prompt_limit`."""
+"""Surgery's `grammar`, `mask_ranges`, `prompt_limit` and `valid_text`."""
 
 import math
 import re
@@ -34,15 +34,37 @@ def is_utf8(ids):
     return TOKENIZER.decode(ids).encode() == TOKENIZER.payload_bytes(ids)
 
 
-def test_with_no_rules_the_escapes_break_the_text():
-    assert sum(is_utf8(on_the_stream(ascii_engine(), seed)[1]) for seed in range(10)) == 0
+def test_as_in_fractus_the_escapes_break_the_text():
+    runs = [on_the_stream(ascii_engine(), seed, valid_text=False)[1] for seed in range(10)]
+    assert not any(map(is_utf8, runs))
+
+
+@pytest.mark.parametrize("ranges", [[], [(128, 191)], [(0, 127), (144, 191)]], ids=str)
+def test_by_default_any_engine_writes_valid_text_and_eos_does_not_end_it(ranges):
+    logits = torch.zeros(272)
+    logits[PAD:] = 4
+    drawn = set()
+    for seed in range(12):
+        options = {"mask_ranges": ranges, "max_new": 20 + seed}
+        text, ids = on_the_stream(Recorder(logits, []), seed, **options)
+        assert len(ids) == 20 + seed
+        assert text.encode() == TOKENIZER.payload_bytes(ids)
+        assert all(is_utf8(ids[:place]) for place, token in enumerate(ids) if token >= PAD)
+        drawn.update(ids)
+    assert drawn - set(range(PAD)) == set(range(EOS, 265))
+    assert not any(first <= token <= last for token in drawn for first, last in ranges)
+
+
+def test_an_engine_of_ascii_alone_gives_the_tokens_that_it_always_gave():
+    engine = Recorder(torch.zeros(128), [])
+    assert on_the_stream(engine) == on_the_stream(engine, valid_text=False)
 
 
 @pytest.mark.parametrize("others", [-1.0, -30.0, -math.inf])
 @pytest.mark.parametrize(
     "rules",
-    [{"grammar": ANY_TEXT}, {"grammar": "root ::= .*"}, {"mask_ranges": [(128, BOS)]}],
-    ids=["grammar", "text", "ranges"],
+    [{}, {"grammar": ANY_TEXT}, {"grammar": "root ::= .*"}, {"mask_ranges": [(128, BOS)]}],
+    ids=["default", "grammar", "text", "ranges"],
 )
 def test_an_ascii_engine_gives_valid_utf8_and_no_pad_or_bos(rules, others):
     for seed in range(25):
@@ -70,7 +92,7 @@ def test_a_range_may_cover_padding():
 def test_a_step_with_no_escape_allowed_is_sampled():
     engine = Recorder(torch.arange(266), [])
     options = GREEDY | {"escape_every": 1, "max_new": 3}
-    assert on_the_stream(engine, mask_ranges=[(0, 255)], **options) == ("", [265] * 3)
+    assert on_the_stream(engine, mask_ranges=[(0, 255)], **options) == ("", [264] * 3)
 
 
 @pytest.mark.parametrize("escape_every", [0, 1, 2, 4])
@@ -131,7 +153,7 @@ def test_50256_is_avoided_only_as_the_unnamed_end_of_50257_tokens():
 
 @pytest.mark.parametrize(
     ("options", "read"),
-    [({}, 64), *(({"prompt_limit": n}, n) for n in (0, 3, 80)), ({"prompt_limit": None}, 99)],
+    [({}, 99), *(({"prompt_limit": n}, n) for n in (0, 3, 64))],
 )
 def test_prompt_limit(options, read):
     engine = Recorder(falling(9))
@@ -144,6 +166,8 @@ def test_rules_that_cannot_be_met_are_named():
         run(Recorder(falling(9)), mask_ranges=[(0, 8)])
     with pytest.raises(ValueError, match="mask_ranges holds the id 9, but there are 9 tokens"):
         run(Recorder(falling(9)), mask_ranges=[(3, 9)])
+    with pytest.raises(ValueError, match="mask_ranges leaves no valid text"):
+        on_the_stream(ascii_engine(), mask_ranges=[(0, 191), (EOS, 265)])
     with pytest.raises(GrammarError, match="is in mask_ranges"):
         on_the_stream(ascii_engine(), grammar='root ::= "b"', mask_ranges=[(98, 98)])
     with pytest.raises(SamplingError, match="no allowed token"):
@@ -161,6 +185,7 @@ def test_rules_that_cannot_be_met_are_named():
         ("mask_ranges", [(2, 1)], ValueError),
         ("prompt_limit", -1, ValueError),
         ("prompt_limit", 2.0, TypeError),
+        ("valid_text", "no", TypeError),
     ],
 )
 def test_a_bad_rule_is_named_before_the_engine_is_touched(name, value, error):
