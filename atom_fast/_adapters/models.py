@@ -11,7 +11,7 @@ import torch
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
-_LOOKING_AHEAD = ("cpmant", "doge", "xlm")  # No field of their configuration says so.
+_LOOKING_AHEAD = ("cpmant", "doge", "xlm", "xlnet")  # No field of their configuration says so.
 _SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
 
 
@@ -43,7 +43,9 @@ def context_length(model: Any) -> int | None:
             tables.append(module.weight)
         # OPT and BART keep two spare rows.
         if any(0 <= table.shape[-2] - length <= 2 for table in tables):
-            return length
+            # RoBERTa counts positions from just after its padding id.
+            padding = module.padding_idx if isinstance(module, torch.nn.Embedding) else None
+            return length if padding is None else min(length, tables[-1].shape[-2] - padding - 1)
     return None
 
 
@@ -78,6 +80,10 @@ def adds_virtual_tokens(model: Any) -> bool:
     return bool(getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False))
 
 
+def virtual_tokens(model: Any) -> int:
+    return int(model.active_peft_config.num_virtual_tokens) if adds_virtual_tokens(model) else 0
+
+
 def keeps_state_in_modules(model: Any) -> bool:
     """Where no change to its cache reaches it."""
     return getattr(text_config(model), "model_type", None) == "recurrent_gemma"
@@ -109,20 +115,25 @@ def ignores_left_padding(model: Any) -> bool:
     return "position_ids" in arguments or not has_table
 
 
-def why_passes_differ(model: Any) -> str | None:
-    """What makes a pass over many tokens give other logits than single steps, if anything."""
+def looks_ahead(model: Any) -> bool:
+    """Whether a token changes the logits before it, as far as the configuration tells."""
     config = text_config(model)
-    if (
+    return (
         getattr(config, "model_type", None) in _LOOKING_AHEAD
         or getattr(config, "is_causal", True) is False
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
         or (
-            hasattr(unwrapped(model).base_model, "encoder")
+            hasattr(getattr(unwrapped(model), "base_model", None), "encoder")
             and not getattr(config, "is_decoder", True)
         )
-    ):
+    )
+
+
+def why_passes_differ(model: Any) -> str | None:
+    """What makes a pass over many tokens give other logits than single steps, if anything."""
+    if looks_ahead(model):
         return "in a pass over several tokens, the later ones change the logits of the earlier"
-    rope = getattr(config, "rope_parameters", None) or {}
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
     for each in (rope, *rope.values()):  # There may be one for each kind of layer.
         kind = each.get("rope_type", "") if isinstance(each, dict) else ""
         if "dynamic" in kind or kind == "longrope":

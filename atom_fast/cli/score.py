@@ -23,9 +23,9 @@ _INITS = ("first", "sum", "mean")
 _COLUMNS = "{:<9} {:<8} {:>9} {:>9} {:>9} {:>13}"
 _WORDS_NAMED = 20
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?%?")
-_MARK = re.compile(r"[\t;|]|(?<!\d),|,(?!\d{3})")  # but not the comma of 1,000
-# Between the columns of a word list: a mark, or the space after or before a number.
-_COLUMN_MARKS = re.compile(rf"{_MARK.pattern}|^\d+[.)]? +|:? +(?=[\d.,]+$)")
+# Between the columns of a word list. The comma of 1,000 is none, but the dot of "1. word" is.
+_COLUMN_MARKS = re.compile(r"[\t;|]|(?<!\d),|,(?!\d{3})|^\d+[.)] +|: +(?=[\d.,]+$)")
+_NUMBER_BESIDE_A_SPACE = re.compile(rf"{_NUMBER.pattern} .*|.* {_NUMBER.pattern}")
 
 
 class _Prior(click.ParamType):  # type: ignore[type-arg]
@@ -47,18 +47,29 @@ class _Prior(click.ParamType):  # type: ignore[type-arg]
 @model_options
 @click.option("--new-words", "words_file", type=TEXT_FILE, help="Words to add, one per line.")
 @click.option("--init", "inits", type=click.Choice(_INITS), multiple=True, default=_INITS)
-@click.option("--prior", "priors", type=_Prior(), multiple=True, default=("none", "0.5", "count"))
+@click.option(
+    "--prior",
+    "priors",
+    type=_Prior(),
+    multiple=True,
+    default=("none", "0.5", "count"),
+    show_default="none, and with --sample also 0.5 and count",
+)
 @click.option(
     "--sample",
     "sample_files",
     type=TEXT_FILE,
     multiple=True,
-    help="Text to count tokens in, for the priors. Repeatable.  [default: FILES]",
+    help="Other text, to count tokens in for the priors. Repeatable.",
 )
 @click.option("--corpus-tokens", type=int, help="Scale the counts up to a corpus of this size.")
 @click.option("--window", type=int, help="[default: the model's context, up to 2,048]")
 @click.option("--overlap", default=0, help="Tokens that a window shares with the one before.")
-@click.option("--bos-each-window", is_flag=True, help="Start every window with a BOS, for Gemma.")
+@click.option(
+    "--bos-each-window/--no-bos-each-window",
+    default=None,
+    help="Start every window with a BOS.  [default: if the tokenizer adds one]",
+)
 @click.option("--batch-size", type=int, help="[default: as many windows as hold 2,048 tokens]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
@@ -79,32 +90,45 @@ def score(
     With --new-words, score it again with those words as tokens, for each --init and --prior.
     """
     from atom_fast import scoring
-    from atom_fast.scoring import pieces_of
+    from atom_fast._adapters.tokenizers import adapted
+    from atom_fast.scoring import lossless_ids, pieces_of
 
     source = click.get_current_context().get_parameter_source
     for_words = ("inits", "priors", "sample_files", "corpus_tokens")
     if not words_file and ParameterSource.COMMANDLINE in map(source, for_words):
         raise click.UsageError("--init, --prior, --sample and --corpus-tokens need --new-words")
+    if not sample_files and source("priors") is ParameterSource.DEFAULT:
+        priors = ("none",)
+    if not sample_files and ("count" in priors or corpus_tokens is not None):
+        raise _needs_sample("--prior count" if "count" in priors else "--corpus-tokens")
     texts, sample = _texts(files), _texts(sample_files)
     words = _words(words_file, texts + sample) if words_file else []
     model, tokenizer = model_for_command(model_name, device)
+    # The rest of the checks, before the wait for the baseline.
+    if not sample and set(priors) != {"none"} and model.get_output_embeddings().bias is None:
+        raise _needs_sample("this model's head has no bias, so a quantile")
+    for path, text in zip(files, texts, strict=True):
+        lossless_ids(adapted(tokenizer), text, str(path))
     if words_file:
-        with naming(words_file):  # Before the wait for the baseline.
+        with naming(words_file):
             _warn_of_unused(pieces_of(words, tokenizer), tokenizer, texts)
-        if not sample and set(priors) != {"none"}:
-            click.echo(
-                "The priors count the scored text, which flatters them: see --sample.", err=True
-            )
 
     def scores() -> Iterator[tuple[str | None, str | float | None, "Score"]]:
         yield None, None, scoring.score(model, tokenizer, texts, **options)
         for init, prior in dict.fromkeys(itertools.product(inits, priors)) if words else ():
-            counts: dict[str, Any] = {"sample": sample or texts, "corpus_tokens": corpus_tokens}
+            counts: dict[str, Any] = {"sample": sample or None, "corpus_tokens": corpus_tokens}
             chosen = None if prior == "none" else prior
             with scoring.new_tokens(model, tokenizer, words, init, chosen, **counts) as extended:
                 yield init, prior, scoring.score(*extended, texts, **options)
 
     (_print_json if as_json else _print_table)(_compared(scores()))
+
+
+def _needs_sample(what: str) -> click.UsageError:
+    return click.UsageError(
+        f"{what} needs --sample: other text to count tokens in, as counts from the scored text "
+        "would flatter the prior"
+    )
 
 
 def _texts(paths: tuple[Path, ...]) -> list[str]:
@@ -118,33 +142,26 @@ def _texts(paths: tuple[Path, ...]) -> list[str]:
 def _words(path: Path, texts: list[str]) -> list[str]:
     """One per line. A line that the texts hold is a word as it stands, whatever its marks."""
     lines = (line.strip().strip("\ufeff") for line in read_text(path).splitlines())
-    rows = [(number, line, _cells(line, texts)) for number, line in enumerate(lines, 1) if line]
-    # After a mere space, a number is a count only if most lines have one: "Route 66" is a name.
-    has_counts = 2 * sum(
-        any(map(_NUMBER.fullmatch, cells)) for _, _, cells in rows if cells[1:]
-    ) > len(rows)
-    if has_counts and not any(_MARK.search(line) for _, line, _ in rows):
-        warn(f"{path}: the number on each line is taken for a count, and left out of the word")
     words: list[str] = []
-    for number, line, cells in rows:
+    for number, line in enumerate(lines, 1):
+        cells = list(filter(None, (cell.strip().strip('"') for cell in _COLUMN_MARKS.split(line))))
+        is_doubtful = cells == [line] and _NUMBER_BESIDE_A_SPACE.fullmatch(line)
         named = [cell for cell in cells if not _NUMBER.fullmatch(cell)]
-        if len(named) > 1:
+        where = f"{path}, line {number}: {line!r:.80}"
+        if cells and (is_doubtful or cells != [line]) and any(line in text for text in texts):
+            words.append(line)
+        elif is_doubtful:
             raise ValueError(
-                f"{path}, line {number}: {line!r:.80} holds several words: put one on each line"
+                f"{where} may be a word and its count, or one phrase: "
+                "put a tab between word and count, or quotes around the phrase"
             )
-        if named:
-            words += named if has_counts or named == cells or _MARK.search(line) else [line]
+        elif len(named) > 1:
+            raise ValueError(f"{where} holds several words: put one on each line")
         else:
-            words += cells[:1]  # The word is itself a number.
+            words += named or cells[:1]  # The word may itself be a number.
     if not words:
         raise ValueError(f"there are no words in {path}")
     return words
-
-
-def _cells(line: str, texts: list[str]) -> list[str]:
-    cells = [cell.strip().strip('"') for cell in _COLUMN_MARKS.split(line)]
-    is_literal = cells != [line] and any(line in text for text in texts) and any(cells)
-    return [line] if is_literal else list(filter(None, cells))
 
 
 def _warn_of_unused(pieces: dict[str, list[int]], tokenizer: Any, texts: list[str]) -> None:

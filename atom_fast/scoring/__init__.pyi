@@ -12,3 +12,4 @@ from ._token_logprobs import token_logprobs as token_logprobs
 # isort: split
 # For the rest of the package, and not public.
 from ._new_tokens import pieces_of as pieces_of
+from ._texts import lossless_ids as lossless_ids

@@ -72,9 +72,12 @@ def new_tokens(
     with contextlib.ExitStack() as undo:
 
         def replace(owner: Any, name: str, value: Any) -> None:
-            undo.callback(setattr, owner, name, getattr(owner, name))
+            undo.callback(_put_back, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
+        if "save_pretrained" not in vars(model):
+            vars(model)["save_pretrained"] = _refuse_to_save
+            undo.callback(vars(model).pop, "save_pretrained")
         size = old_size + len(phrases)
         longer: dict[torch.Tensor, torch.nn.Parameter] = {}  # Tied weights stay tied.
         for module, weight in [(head, head.weight), *((each, each.weight) for each in tables)]:
@@ -132,7 +135,7 @@ def pieces_of(words: Iterable[str], tokenizer: Any) -> dict[str, list[int]]:
     ids_of = adapted(tokenizer).text_ids
     # At the very start of a text, some tokenizers add a blank of their own.
     lead, pieces = ids_of("a").tolist(), {}
-    for word in dict.fromkeys(map(str.strip, checked_texts(listed, "words"))):
+    for word in dict.fromkeys(word.strip() for _, word in checked_texts(listed, "words")):
         ids = ids_of(f"a {word}").tolist()
         ids = ids[len(lead) :] if ids[: len(lead)] == lead else ids_of(f" {word}").tolist()
         if not ids or tokenizer.unk_token_id in ids:
@@ -160,6 +163,20 @@ def _tables(model: Any, tokenizer: Any) -> tuple[torch.nn.Embedding, torch.nn.Li
             "neither quantised nor offloaded"
         )
     return embedding, head
+
+
+def _put_back(owner: Any, name: str, old: Any) -> None:
+    new = getattr(owner, name)
+    if isinstance(old, torch.Tensor) and (old.dtype, old.device) != (new.dtype, new.device):
+        old.data = old.data.to(new)  # The model was cast or moved inside the block.
+    setattr(owner, name, old)
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise RuntimeError(
+        "a model cannot be saved inside new_tokens, as it would load without the new words' "
+        "tokenizer and priors: save it after the block"
+    )
 
 
 def _is_plain(table: torch.nn.Embedding | torch.nn.Linear) -> bool:

@@ -35,7 +35,7 @@ def log_frequencies(
     # The id between texts is in no phrase, so none is counted across two of them.
     texts = [
         np.append(adapted(tokenizer).text_ids(text), old_size)
-        for text in checked_texts(sample, "sample")
+        for _, text in checked_texts(sample, "sample")
     ]
     ids = np.concatenate(texts)
     counts[:old_size] = np.bincount(ids)[:old_size]

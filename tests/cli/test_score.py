@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from tokenizers import normalizers
 
-from atom_fast import new_tokens, score
+from atom_fast import Score, new_tokens, score, scoring
 from atom_fast._adapters import hub
 from atom_fast.cli import main
 from atom_fast.cli.score import _words
@@ -23,6 +24,7 @@ def _files(tmp_path, monkeypatch, loaded):
     monkeypatch.chdir(tmp_path)
     Path("text").write_bytes(TEXT.encode())
     Path("words").write_bytes(b"harbourmaster\nferryboat\n")
+    Path("sample").write_text("A ferryboat.")
 
 
 def run(*arguments):
@@ -30,7 +32,7 @@ def run(*arguments):
 
 
 def test_the_table_has_the_baseline_and_every_pair(loaded):
-    result = run("text", "--new-words", "words")
+    result = run("text", "--new-words", "words", "--sample", "sample")
     _, _, baseline, *rows = map(str.split, result.stdout.splitlines())
     assert baseline[:2] == ["baseline", f"{score(*loaded, TEXT).nats_per_char:.5f}"]
     pairs = [
@@ -38,11 +40,26 @@ def test_the_table_has_the_baseline_and_every_pair(loaded):
     ]
     assert [row[:2] for row in rows] == pairs
     assert {row[-1] for row in rows} == {"2"}
-    assert "flatters" in result.stderr
+
+
+def test_the_scored_text_is_never_counted():
+    report = json.loads(run("text", "--new-words", "words", "--init", "mean", "--json").stdout)
+    assert [row["prior"] for row in report["new_words"]] == ["none"]
+    for option in ("--prior=count", "--prior=0.5", "--corpus-tokens=900"):
+        result = run("text", "--new-words", "words", option)
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert "needs --sample" in result.stderr
+
+
+def test_lost_text_is_shown_in_its_file(loaded, monkeypatch):
+    monkeypatch.setattr(loaded[1].backend_tokenizer, "normalizer", normalizers.Lowercase())
+    Path("other").write_text("one\ntwo\nThree")
+    result = run("words", "other")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: other, line 3: the tokenizer loses text")
 
 
 def test_json_has_the_librarys_figures(loaded):
-    Path("sample").write_text("A ferryboat.")
     options = "--init", "first", "--prior", "count", "--sample", "sample", "--corpus-tokens", "9000"
     report = json.loads(run("text", "--new-words", "words", "--json", *options).stdout)
     words = ["harbourmaster", "ferryboat"]
@@ -57,7 +74,7 @@ def test_json_has_the_librarys_figures(loaded):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(encoding):
-    options = "--new-words", "words", "--init", "mean", "--prior", "count", "--json"
+    options = "--new-words", "words", "--init", "mean", "--prior", "none", "--json"
     clean = run("text", *options).stdout
     Path("text").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     Path("words").write_bytes("harbourmaster \r\n\r\nferryboat\r\nharbourmaster".encode(encoding))
@@ -82,18 +99,18 @@ def test_one_clear_line(name, content, message):
     assert result.stderr.startswith(f"Error: {message}")
 
 
-@pytest.mark.filterwarnings("ignore:.*taken for a count")
 @pytest.mark.parametrize(
-    "form", ["{}\t9", "{},9", '"{}";0.25', "     12 {}", "1. {}", "{}: 1,200", "{},", '"{}"']
+    "form", ["{}\t9", "{},9", '"{}";0.25', "     12\t{}", "1. {}", "{}: 1,200", "{},", '"{}"']
 )
 def test_a_count_or_quotes_beside_a_word_are_dropped(form):
     Path("words").write_text("\n".join(map(form.format, ["harbourmaster", "ferryboat"])))
     assert _words(Path("words"), [TEXT]) == ["harbourmaster", "ferryboat"]
 
 
-def test_numbers_that_may_be_part_of_names_are_not_dropped_in_silence():
-    Path("words").write_text("Windows 95\nRoute 66")
-    with pytest.warns(UserWarning, match="taken for a count"):
+@pytest.mark.parametrize("line", ["Windows 95", "     12 ferryboat", "ferryboat 0.25"])
+def test_a_number_beside_a_mere_space_is_not_guessed_at(line):
+    Path("words").write_text(f"harbourmaster\n{line}")
+    with pytest.raises(ValueError, match=r"line 2: .* may be a word and its count, or one phrase"):
         _words(Path("words"), [TEXT])
 
 
@@ -103,9 +120,9 @@ def test_a_title_does_not_hide_the_counts():
 
 
 def test_a_line_that_the_text_holds_is_taken_as_it_is():
-    Path("words").write_text("however, the\nRoute 66\n1,000\nBoeing 747")
+    Path("words").write_text('however, the\nRoute 66\n1,000\n"Boeing 747"\n12 monkeys\t9')
     found = _words(Path("words"), ["On Route 66, however, the"])
-    assert found == ["however, the", "Route 66", "1,000", "Boeing 747"]
+    assert found == ["however, the", "Route 66", "1,000", "Boeing 747", "12 monkeys"]
 
 
 @pytest.mark.filterwarnings("always")
@@ -116,6 +133,14 @@ def test_words_that_never_occur_are_named():
     assert result.stdout.split()[-1] == "1"
 
 
-def test_a_bos_in_each_window(loaded):
-    report = json.loads(run("text", "--json", "--window", "4", "--bos-each-window").stdout)
-    assert report["baseline"]["nats"] == score(*loaded, TEXT, window=4, bos_each_window=True).nats
+@pytest.mark.parametrize(
+    ("flags", "has_bos"),
+    [([], None), (["--bos-each-window"], True), (["--no-bos-each-window"], False)],
+)
+def test_a_bos_in_each_window(loaded, monkeypatch, flags, has_bos):
+    given = []
+    monkeypatch.setattr(
+        scoring, "score", lambda *_, **options: given.append(options) or Score(1, 1, 1, 1)
+    )
+    run("text", *flags)
+    assert given[0]["bos_each_window"] is has_bos

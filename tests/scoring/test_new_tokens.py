@@ -60,6 +60,17 @@ def test_everything_is_put_back_after_an_error(tokenizer, kind):
     assert last_logits(model).equal(logits)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "gptj"])
+def test_a_cast_inside_the_block_holds_and_a_save_is_refused(tokenizer, kind, tmp_path):
+    model = tiny(kind)
+    with new_tokens(model, tokenizer, WORDS):
+        model.double()
+        with pytest.raises(RuntimeError, match="save it after the block"):
+            model.save_pretrained(tmp_path)
+    assert {each.dtype for each in model.parameters()} == {torch.float64}
+    assert "save_pretrained" not in vars(model)
+
+
 def test_words_are_merged_wherever_they_occur_and_scored(tokenizer):
     model = tiny()
     with new_tokens(model, tokenizer, [*WORDS, "\ufeff ferryboat\r"]) as (model, merging):

@@ -1,12 +1,15 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import normalizers, processors
 
 from atom_fast import AtomTokenizer, score
+from tests.grammar.tokenizing import T5, load, new_llama
 
 ATOMS = AtomTokenizer(max_span_bytes=4)
 TEXTS = ["The night ferry left at 23:40, carrying one piano.", "Été 钢琴 🎹", "x"]
@@ -72,9 +75,8 @@ def test_each_token_is_scored_once_with_its_windows_context(texts, window, overl
             logits = summing(torch.tensor([ids[first:position]]))[0, -1]
             nats -= logits.double().log_softmax(0)[ids[position]].item()
             tokens += 1
-    result = score(
-        summing, ATOMS, iter(texts), window=window, overlap=overlap, batch_size=batch_size
-    )
+    options = {"window": window, "overlap": overlap, "batch_size": batch_size}
+    result = score(summing, ATOMS, iter(texts), bos_each_window=False, **options)
     assert result.tokens == tokens
     assert result.nats == pytest.approx(nats, rel=1e-5, abs=1e-4)
 
@@ -127,7 +129,7 @@ def test_a_window_past_the_context(gpt2):
     window=st.integers(2, 9),
     overlap=st.integers(0, 7),
 )
-def test_each_window_can_start_with_a_bos(text, window, overlap):
+def test_each_window_starts_with_a_bos(text, window, overlap):
     overlap %= window - 1
     ids, context, nats = ATOMS.encode(text)[:-1], [ATOMS.bos_id], 0
     for token in ids[1:]:
@@ -135,13 +137,13 @@ def test_each_window_can_start_with_a_bos(text, window, overlap):
             context = [ATOMS.bos_id, *context[-overlap - 1 :]]
         nats -= summing(torch.tensor([context]))[0, -1].log_softmax(0)[token].item()
         context.append(token)
-    found = score(summing, ATOMS, text, window=window, overlap=overlap, bos_each_window=True)
+    found = score(summing, ATOMS, text, window=window, overlap=overlap)
     assert found.nats == pytest.approx(nats, rel=1e-5)
 
 
 def test_a_bos_in_each_window_needs_room():
     with pytest.raises(ValueError, match="overlap must be 0 to 2"):
-        score(summing, ATOMS, "a", window=4, overlap=3, bos_each_window=True)
+        score(summing, ATOMS, "a", window=4, overlap=3)
 
 
 def test_a_tokenizer_that_refuses_to_split_special_tokens():
@@ -153,4 +155,88 @@ def test_a_tokenizer_that_refuses_to_split_special_tokens():
                 raise ValueError("it does not support `split_special_tokens`.")
             return ATOMS.encode(text, add_specials=False)
 
+        def decode(self, ids, **_):
+            return ATOMS.decode(ids)
+
     assert score(summing, LikeMistralCommon(), TEXTS) == score(summing, ATOMS, TEXTS)
+
+
+def uniform(size, seen=None):
+    def model(ids):
+        if seen is not None:
+            seen.extend(ids.tolist())
+        return torch.zeros(*ids.shape, size)
+
+    return model
+
+
+@pytest.mark.parametrize("each", [None, True, False])
+@pytest.mark.parametrize("added", [[], ["<s>"], ["</s>"], ["</s>", "<s>"]], ids=str)
+def test_windows_start_as_the_tokenizer_starts_a_text(added, each):
+    tokenizer, text, seen = new_llama(), "zqzqzqzqzqzqzqzqz", []
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        [*added, "$A"], special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    bos = tokenizer.convert_tokens_to_ids(added or ["<s>"])
+    options = {"window": 5, "batch_size": 1, "bos_each_window": each}
+    result = score(uniform(400, seen), tokenizer, text, **options)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert result.nats == pytest.approx(len(ids) * math.log(400))
+    assert seen[0] == [*bos, *ids][:5]
+    has_bos = bool(added) if each is None else each
+    assert {window[: len(bos)] == bos for window in seen[1:]} == {has_bos}
+    assert [token for window in seen for token in window if token not in bos] == ids[:-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("We sail to 東京 today", "'We sail to 東京 today' comes back as 'We sail to <unk> today'"),
+        ("one\ntwo", r"'one\\ntwo' comes back as 'one two'"),
+        ("one  two", "'one  two' comes back as 'one two'"),
+    ],
+)
+def test_text_that_t5_loses_is_shown(text, message):
+    with pytest.raises(ValueError, match=rf"texts\[2\], line 1: .* loses text.*{message}"):
+        score(uniform(32128), load(T5), ["Whole.", "", text])
+
+
+def test_lower_casing_is_a_loss_and_unicode_normalisation_is_none():
+    tokenizer = new_llama()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.Lowercase()]
+    )
+    whole = ["cafe\u0301 \ufb01n", " the cat", "  the\n\tcat \n", "<s> \ufffd 東京"]
+    assert score(uniform(400), tokenizer, whole).chars == sum(map(len, whole))
+    with pytest.raises(
+        ValueError, match=r"line 2: .*'sat\\nthe Cat' comes back as 'sat\\nthe cat'"
+    ):
+        score(uniform(400), tokenizer, "sat\nthe Cat")
+
+
+def tiny(kind, **fields):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 266}
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=16, **sizes, **fields)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_robertas_spare_positions_are_no_part_of_a_window():
+    model = tiny("roberta", is_decoder=True)
+    assert score(model, ATOMS, TEXTS) == score(model, ATOMS, TEXTS, window=14)
+
+
+def test_a_model_that_sees_its_targets_is_refused():
+    with pytest.raises(TypeError, match="not causal"):
+        score(tiny("roberta"), ATOMS, TEXTS)
+
+
+def test_a_tuned_prompt_takes_positions_and_is_not_scored():
+    model, prompt = tiny("gpt2", bos_token_id=257, eos_token_id=258), torch.tensor([[5, 6, 7]])
+
+    def tuned(ids):
+        return model(torch.cat([prompt.expand(len(ids), -1), ids], 1)).logits
+
+    tuned.config = model.config
+    tuned.active_peft_config = SimpleNamespace(is_prompt_learning=True, num_virtual_tokens=3)
+    expected = score(lambda ids: tuned(ids)[:, 3:], ATOMS, TEXTS, window=13)
+    assert score(tuned, ATOMS, TEXTS) == expected
