@@ -32,7 +32,10 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
         _require_causal(
             name, transformers.AutoConfig.from_pretrained(name, local_files_only=cached)
         )
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, local_files_only=cached)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, local_files_only=cached, output_loading_info=True
+        )
+        _require_head(name, model, report["missing_keys"])
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached)
         # With its files missing from the cache, a tokenizer loads all the same, but empty.
         if not tokenizer.encode("A word", add_special_tokens=False) or len(tokenizer) < 16:
@@ -90,6 +93,12 @@ def _require_causal(name: str, config: Any) -> None:
     kind = (config.architectures or [config.model_type])[0]
     if config.is_encoder_decoder or kind.endswith(("MaskedLM", "Classification", "Answering")):
         raise NotCausal(f"{name} is not a causal language model, but a {kind}")
+
+
+def _require_head(name: str, model: Any, missing: set[str]) -> None:
+    head = model.get_output_embeddings()
+    if any(each is head and f"{path}.weight" in missing for path, each in model.named_modules()):
+        raise NotCausal(f"{name} is not a causal language model: its files hold no output head")
 
 
 def _require_hub(name: str) -> None:

@@ -39,7 +39,7 @@ def no_transformers(monkeypatch):
 def nothing_cached(monkeypatch):
     transformers = pytest.importorskip("transformers")
 
-    def missing(name, local_files_only):
+    def missing(name, local_files_only, **_):
         raise OSError("not in the cache") if local_files_only else RuntimeError("connection lost")
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", missing)
@@ -202,7 +202,7 @@ def test_the_ngram_model_mixes_counts_of_every_order():
 def test_a_damaged_cache_is_named_and_the_text_stands_in(monkeypatch):
     transformers = pytest.importorskip("transformers")
 
-    def truncated(name, local_files_only):
+    def truncated(name, local_files_only, **_):
         raise EOFError("incomplete metadata")
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", truncated)

@@ -2,11 +2,13 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 from click.testing import CliRunner
 from tokenizers import normalizers
 
 from atom_fast import Score, new_tokens, score, scoring
 from atom_fast._adapters import hub
+from atom_fast._adapters.hub import load_model
 from atom_fast.cli import main
 from atom_fast.cli.score import _words
 
@@ -144,3 +146,10 @@ def test_a_bos_in_each_window(loaded, monkeypatch, flags, has_bos):
     )
     run("text", *flags)
     assert given[0]["bos_each_window"] is has_bos
+
+
+def test_a_checkpoint_with_no_head_is_not_given_a_random_one():
+    config = transformers.GPT2Config(n_embd=4, n_layer=1, n_head=1, tie_word_embeddings=False)
+    transformers.GPT2Model(config).save_pretrained("body")
+    with pytest.raises(ValueError, match=r"body is not a causal .* no output head"):
+        load_model("body")
