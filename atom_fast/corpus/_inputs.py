@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from atom_fast._base.printable import printable
 from atom_fast._base.sources import clutter_of, identity, is_paperwork, no_files_in, walk
-from atom_fast._base.splits import splits_in
+from atom_fast._base.splits import held_out_among, splits_in
 from atom_fast.corpus._problems import CorpusError, Problem, Tally
 
 COMPRESSION_OF_SUFFIX = {
@@ -44,7 +44,10 @@ _NO_SPLIT: frozenset[str] = frozenset()
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """A file that keeps its stamp keeps its bytes: no tool can set the last time back."""
+    """A file that keeps its stamp keeps its bytes: no tool can set the last time back.
+
+    It has no inode, which the machines of a cluster may number differently.
+    """
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
@@ -122,7 +125,7 @@ def find_inputs(
             inputs.tally.note(Problem("unknown_type", path, None, message))
 
     if inputs.sources and split_by != "share":
-        splits = _stated_splits([each.path for each in inputs.sources], is_sure=bool(split_by))
+        splits = _stated_splits(inputs.sources, is_sure=bool(split_by))
         inputs.test_files = splits.count("test")
         inputs.sources = [
             source._replace(is_held_out=split == "val")
@@ -137,14 +140,17 @@ def _describes_records(path: str) -> bool:
     return _format_of(path) == "text" and bool(_ABOUT_A_DATASET.fullmatch(os.path.basename(path)))
 
 
-def _stated_splits(paths: list[str], *, is_sure: bool) -> list[str]:
+def _stated_splits(sources: list[Source], *, is_sure: bool) -> list[str]:
     """A folder or a word that all files share tells none of them from another."""
+    paths = [source.path for source in sources]
     root = os.path.join(os.path.commonpath(list(map(os.path.dirname, paths))), "")
     names = [path.removeprefix(root) for path in paths]
     stated = [frozenset(found) if (found := splits_in(name)) else _NO_SPLIT for name in names]
     shared = frozenset.intersection(*stated)
     named = (path for path, own in zip(paths, stated, strict=True) if own - shared - {"train"})
-    if (held_out := next(named, None)) is None:
+    # Only a text file is likely to bear a title, such as the_turing_test.txt.
+    are_titles = all(each.format == "text" for each in sources) and not held_out_among(names)
+    if (held_out := next(named, None)) is None or (are_titles and not is_sure):
         return ["train"] * len(paths)
 
     advice = "--split-by share ignores the names"

@@ -124,6 +124,13 @@ def test_names_that_hold_nothing_out(names):
     assert_holds(names)
 
 
+def test_the_title_of_a_text_states_no_split():
+    build([write("in/a.txt", "a"), write("in/the_acid_test.txt", "b")], "titles")
+    assert_holds(["a", "b"], "titles")
+    write("in/a_test.txt", "c")
+    assert "--split-by" in refusal("in")
+
+
 @pytest.mark.parametrize(
     ("names", "words", "by_names"),
     [
