@@ -21,6 +21,7 @@ from atom_fast.reference import gbnf
 
 if TYPE_CHECKING:
     from atom_fast.decoding import Completion, Delta
+    from atom_fast.grammar import Grammar
 
 
 @click.command(context_settings={"show_default": True})
@@ -138,10 +139,31 @@ def generate(
         "fuse_head": fuse_head,
         "draft": draft if draft in (None, "lookup") else model_for_command(str(draft), device)[0],
     }
+    outputs: list[tuple[list[int], str | None]]
     if jsonl or lines or completions > 1 or logprobs is not None:
-        _print_records(texts, complete(model, tokenizer, prompts, params, strict=False, **options))
+        results = complete(model, tokenizer, prompts, params, strict=False, **options)
+        _print_records(texts, results)
+        outputs = [(result.tokens, result.finish_reason) for result in results]
     else:
-        _print_text(generate_stream(model, tokenizer, prompts, params, **options), max_new_tokens)
+        deltas = generate_stream(model, tokenizer, prompts, params, **options)
+        outputs = [_print_text(deltas, max_new_tokens)]
+    if grammar and (cut := sum(not _is_whole(grammar, *each) for each in outputs)):
+        raise ValueError(
+            f"{cut:,} of {len(outputs):,} outputs ended before the "
+            f"{'schema' if schema_file else 'grammar'} was complete: raise --max-new-tokens"
+            + ", or leave out --stop"
+            * bool(stop)
+        )
+
+
+def _is_whole(grammar: "Grammar", tokens: list[int], reason: str | None) -> bool:
+    """A stop string gives the reason "stop" too, wherever in the sentence it comes."""
+    if reason != "stop":
+        return False
+    matcher = grammar.matcher()
+    for token in tokens[:-1]:
+        matcher.accept(token)
+    return matcher.can_stop
 
 
 def _lines_of(text: str) -> list[str]:
@@ -160,18 +182,21 @@ def _over_the_config(model: Any, sampling: dict[str, Any], most: int) -> Samplin
     return dataclasses.replace(params, **{"stop_tokens": (), **given})  # The loop knows the EOS.
 
 
-def _print_text(deltas: Iterator["Delta"], max_new_tokens: int) -> None:
-    count, reason = 0, None
+def _print_text(deltas: Iterator["Delta"], max_new_tokens: int) -> tuple[list[int], str | None]:
+    """Returns the tokens, and why they ended."""
+    tokens, reason = [], None
     try:
         for delta in deltas:
             _show(delta.text)
-            count, reason = count + 1, delta.finish_reason
+            tokens.append(delta.token)
+            reason = delta.finish_reason
     finally:
-        if count:
+        if count := len(tokens):
             _show("\n")
     if reason == "length":
         limit = "--max-new-tokens" if count == max_new_tokens else "the end of the model's context"
         click.echo(f"Cut off after {count:,} tokens by {limit}.", err=True)
+    return tokens, reason
 
 
 def _print_records(prompts: list[str], completions: list["Completion"]) -> None:

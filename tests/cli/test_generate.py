@@ -62,6 +62,23 @@ def test_a_schema_in_a_chat(tmp_path):
         model=CHAT_MODEL,
     )
     assert isinstance(json.loads(result.stdout), bool)
+    assert result.exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("option", "content", "more"),
+    [
+        ("--json-schema", '{"type": "array", "minItems": 50}', []),
+        ("--json-schema", '{"const": "ab"}', ["--stop", "b", "--jsonl"]),
+        ("--grammar", 'root ::= "a b "{50}', ["--completions", 2]),
+    ],
+)
+def test_an_output_that_is_cut_off_fails(tmp_path, option, content, more):
+    (tmp_path / "s").write_text(content)
+    result = run("x", option, tmp_path / "s", "--seed", 1, *more)
+    assert result.exit_code == 1
+    assert result.stdout.strip()
+    assert "was complete: raise --max-new-tokens" in result.stderr
 
 
 def test_a_missing_model(tmp_path, monkeypatch):
