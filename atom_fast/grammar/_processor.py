@@ -8,6 +8,7 @@ from typing import SupportsIndex
 import numpy as np
 import torch
 
+from atom_fast._adapters.generate_call import call_identity
 from atom_fast._base.bitmask import unpack_bits
 from atom_fast._base.errors import GrammarError
 from atom_fast.grammar._matcher import Matcher
@@ -15,7 +16,7 @@ from atom_fast.grammar._matcher import Matcher
 _Tokens = tuple[int, ...]
 _Batch = torch.Tensor | Iterable[Iterable[SupportsIndex]]
 
-_ONE_GENERATION = "A processor follows one generation: call logits_processor() for the next"
+_ONE_GENERATION = "In a loop of your own, call logits_processor() for each generation"
 
 
 class _Cursor:
@@ -47,7 +48,7 @@ class _Cursor:
 
 
 class GrammarProcessor:
-    """Masks the scores of one generation. `Grammar.logits_processor` makes one.
+    """Masks scores, starting afresh in each `model.generate` call.
 
     It knows a row by its output, the ids after its prompt, and not by its place in the batch.
     """
@@ -58,6 +59,7 @@ class GrammarProcessor:
         self._cursors: dict[_Tokens, _Cursor] = {(): _Cursor(matcher)}  # By the latest outputs.
         self._lead: _Tokens = ()  # Given to accept_token before the first call.
         self._ahead = 0  # Tokens given to it since, which the ids have yet to show.
+        self._call: object = None  # Stands for the `model.generate` call that it follows.
 
     def __call__(self, input_ids: _Batch, scores: torch.Tensor) -> torch.Tensor:
         """New scores `[rows, width]`, with -inf for each token that may not come next.
@@ -70,6 +72,9 @@ class GrammarProcessor:
             raise TypeError("scores must be a floating-point tensor")
         if scores.ndim != 2 or len(scores) != len(rows) or not rows:
             raise ValueError(f"{len(rows)} rows of ids do not fit scores {list(scores.shape)}")
+        if (call := call_identity()) is not self._call:
+            self._cursors = {self._lead: next(iter(self._cursors.values()))}
+            self._prompts, self._ahead, self._call = [], 0, call
         prompts = self._prompts_of(rows)
         outputs = [self._lead + row[len(each) :] for row, each in zip(rows, prompts, strict=True)]
         outputs, ahead = self._with_accepted(outputs)

@@ -137,7 +137,7 @@ def test_a_second_generation_needs_the_same_prompt():
     for ids in ([C], [C, B], [C, B, C]):
         step(processor, [ids])
     for prompt in ([], [A], [C, B, C, EOS, A], [C, A, A]):
-        with pytest.raises(GrammarError, match="follows one generation"):
+        with pytest.raises(GrammarError, match="for each generation"):
             step(processor, [prompt])
     assert step(processor, [[C]]) == [[A, B]]
     assert step(processor, [[C, A]]) == [[A]]
@@ -236,6 +236,15 @@ def test_drafts_do_not_change_the_output(draft):
     text, prompt = 'root ::= ([0-2] " "){10}', ["0 1 2 0 2 1 1 0 0 the 2 2 no 1"]
     option = {draft: random_model(1) if draft == "assistant_model" else 4}
     assert generated(text, prompt, **option) == generated(text, prompt)
+
+
+def test_each_call_of_generate_starts_afresh():
+    processor, model = processor_for('root ::= "aab"'), random_model(0)
+    for prompt in ([OTHER], [OTHER, A], [B, B, B]):
+        ids = model.generate(
+            torch.tensor([prompt]), logits_processor=[processor], max_new_tokens=9, eos_token_id=EOS
+        )
+        assert ids.tolist() == [[*prompt, A, A, B, EOS]]
 
 
 def test_a_row_stopped_by_another_rule():
