@@ -86,6 +86,7 @@ def corrected(text: str) -> Schema:
         _correct_bound(schema, "minimum", "exclusiveMinimum", 1)
         _correct_bound(schema, "maximum", "exclusiveMaximum", -1)
         _correct_string(schema)
+        _correct_key_patterns(schema)
         _check_property_count(schema)
         is_open = schema.get("additionalProperties") is not False
         if is_open and schema.keys() & {*_HOLD_BY_NAME, "minProperties"}:
@@ -193,6 +194,14 @@ def _correct_string(schema: Schema) -> None:
         schema["pattern"] = _PATTERN_PART.sub(_portable, pattern)
     if schema.get("format") in _FORMATS:
         _require(schema, {"pattern": _FORMATS[schema["format"]]})
+
+
+def _correct_key_patterns(schema: Schema) -> None:
+    given = schema.get("patternProperties", {})
+    portable = {_PATTERN_PART.sub(_portable, pattern): each for pattern, each in given.items()}
+    if portable.keys() != given.keys():
+        # Some validator may match a further key to a pattern, as Python matches "é" to \w.
+        schema.update(patternProperties=portable, additionalProperties=False)
 
 
 def _require(schema: Schema, further: Schema) -> None:

@@ -87,7 +87,7 @@ def random_schema(rng, depth=2, kind=None):
         schema["properties"] = {key: inner() for key in keys}
         schema["required"] = [key for key in _KEYS if rng.random() < (0.6 if key in keys else 0.03)]
         schema |= some(0.15, minProperties=count, maxProperties=count)
-        schema |= some(0.15, patternProperties=lambda: {rng.choice(["^a", "b"]): inner()})
+        schema |= some(0.15, patternProperties=lambda: {rng.choice(["^a", "b", r"^\w"]): inner()})
         return schema | some(0.5, additionalProperties=inner)
     shared = rng.choice([None, "number", "string", "object", "array"])
     if rng.random() < 0.25:

@@ -64,6 +64,7 @@ def test_random_outputs_satisfy_random_schemas():
             ["{}", '{"a":1}', f'{{"ids":[{ID + 1}]}}', '{"ids":[13,13,13]}', '{,"ids":[]}'],
         ),
         ({"properties": {"a": NULL}}, ['{"a":null,"b":1}'], ['{"a":null,"\\u0061":1}']),
+        ({"patternProperties": {r"^\w+$": NULL}}, ['{"a":null}'], ['{"é":1}']),
         ({"patternProperties": {"^a": NULL}}, ['{"ab":null}'], ['{"\\u0061":1}']),
         (
             {"pattern": r"^\W\D[^\s].$"},
