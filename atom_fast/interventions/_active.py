@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import nn
 
@@ -46,7 +46,7 @@ class Prepared:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        edits = _EDITS.setdefault(self.model, _Edits())
+        edits = _EDITS.setdefault(self.model, _Edits(self.model))
         try:
             edits.stack.append(self)
             edits.install()
@@ -63,6 +63,7 @@ class Prepared:
 class _Edits:
     """All that is active on one model. It is installed as a whole, so stages order across it."""
 
+    model: nn.Module
     stack: list[Prepared] = field(default_factory=list)
     undo: ExitStack = field(default_factory=ExitStack)
 
@@ -76,6 +77,34 @@ class _Edits:
         for module, _, call, before in reversed(hooks):
             register = module.register_forward_pre_hook if before else module.register_forward_hook
             self.undo.enter_context(register(call, prepend=True, with_kwargs=True))
+        self._guard()
+
+    def _guard(self) -> None:
+        """A copy would keep the edits for good, and the rest would miss what is set aside."""
+        swapped = [swap.value for each in self.stack for swap in each.swaps]
+        if swapped or any(each.hooks for each in self.stack):
+            self._override("__reduce_ex__", _refusal("copy or pickle"))
+        if swapped:
+            self._override("save_pretrained", _refusal("save"))
+        if any(isinstance(value, nn.Parameter) for value in swapped):
+            self._override("state_dict", _refusal("save"))
+            self._override("load_state_dict", _refusal("load weights into"))
+            self._override("_apply", _refusal("move or cast"))
+
+    def _override(self, method: str, value: Callable[..., Any]) -> None:
+        own = vars(self.model)
+        if method in own:
+            self.undo.callback(own.__setitem__, method, own[method])
+        else:
+            self.undo.callback(own.pop, method, None)
+        own[method] = value
+
+
+def _refusal(action: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise ValueError(f"cannot {action} a model under an intervention: do so outside the block")
+
+    return refuse
 
 
 _EDITS: dict[nn.Module, _Edits] = {}
@@ -89,7 +118,7 @@ def forbids_cache(model: nn.Module) -> bool:
 @contextmanager
 def suspended(model: nn.Module) -> Iterator[None]:
     """The model with no intervention on it."""
-    edits = _EDITS.get(model, _Edits())
+    edits = _EDITS.get(model, _Edits(model))
     try:
         edits.undo.close()
         yield

@@ -1,5 +1,6 @@
 """`patch`: writes recorded activations over the last positions of each row."""
 
+import threading
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ class Patcher:
     def __init__(self, trunk: nn.Module, recurrent: bool) -> None:
         self.watch = Hook(trunk, Stage.PATCH, self._begin, before=True)
         self._recurrent = recurrent
-        self._mask: Tensor | None = None
+        self._latest: Tensor | None = None  # For layers that a backward pass runs again.
+        self._pass = threading.local()  # Two threads may run the model at once.
 
     def _begin(self, trunk: nn.Module, args: Any, kwargs: Kwargs) -> None:
         given = named_arguments(trunk, args, kwargs)
@@ -35,7 +37,7 @@ class Patcher:
         mask = given.get("attention_mask")
         if mask is not None and getattr(mask, "ndim", None) != 2:
             raise ValueError("patch needs an attention_mask of shape [rows, positions], or none")
-        self._mask = mask
+        self._pass.mask = self._latest = mask
 
     def _is_filled(self, cache: Any) -> bool:
         if cache is None:
@@ -49,7 +51,8 @@ class Patcher:
         """`source` is [positions, columns]; its last position goes to each row's last."""
 
         def patched(values: Tensor) -> Tensor:
-            mask = torch.ones_like(values[..., 0]) if self._mask is None else self._mask
+            mask = getattr(self._pass, "mask", self._latest)
+            mask = torch.ones_like(values[..., 0]) if mask is None else mask
             real = mask.to(values.device) != 0
             # real  0 1 1 1 0
             # back  3 3 2 1 0   so the last token takes source[-1], wherever the padding is

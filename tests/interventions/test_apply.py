@@ -1,6 +1,9 @@
 """Entering, leaving, nesting and refusing."""
 
+import copy
+import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -33,7 +36,7 @@ def state_of(model):
     hooks = [(list(m._forward_hooks), list(m._forward_pre_hooks)) for m in model.modules()]
     named = model.named_parameters(remove_duplicate=False)
     weights = [(name, id(weight), weight.tolist()) for name, weight in named]
-    return hooks, weights, model.generation_config.to_dict()
+    return hooks, sorted(vars(model)), weights, model.generation_config.to_dict()
 
 
 def test_an_error_in_the_block_undoes_everything():
@@ -84,6 +87,38 @@ def test_prepared_edits_hold_only_while_active_and_leave_the_logits_to_the_sampl
         assert state_of(model) == before
         with prepared.active():
             assert torch.equal(logits(model), expected)
+
+
+def test_what_would_outlast_the_block_is_refused(tmp_path):
+    model = tiny("gpt2")
+    before, weights = state_of(model), model.state_dict()
+    for action in (
+        lambda: copy.deepcopy(model),
+        lambda: pickle.dumps(model),
+        lambda: model.save_pretrained(tmp_path),
+        lambda: model.state_dict(),
+        lambda: model.load_state_dict(weights),
+        lambda: model.to(torch.float64),
+    ):
+        with applied(model, **MANY), pytest.raises(ValueError, match="outside the block"):
+            action()
+    assert state_of(model) == before
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_patch_keeps_its_padding_while_another_thread_runs():
+    model, mask = tiny("gpt2"), torch.ones_like(IDS)
+    mask[:, -2:] = 0
+
+    def interrupt(*_):
+        handle.remove()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(logits, model).result()
+
+    with applied(model, patch=MANY["patch"]):
+        expected = logits(model, attention_mask=mask)
+        handle = model.transformer.h[0].register_forward_hook(interrupt)
+        assert torch.equal(logits(model, attention_mask=mask), expected)
 
 
 def test_gradients_pass_through():
