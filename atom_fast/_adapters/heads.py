@@ -129,7 +129,8 @@ def _why_intercepted(path: list[Any]) -> str | None:
     """No trial can show that a hook leaves the logits alone, since it may act on a later pass."""
     for module in path:
         name = type(module).__name__
-        if module._forward_hooks or (module is path[-1] and module._forward_pre_hooks):
+        is_edited = hasattr(module.forward, "without_edits")
+        if is_edited or module._forward_hooks or (module is path[-1] and module._forward_pre_hooks):
             return (
                 f"a hook on {name} may read or change the logits "
                 "(if Intervention.apply put it there, pass intervention= to generate instead)"

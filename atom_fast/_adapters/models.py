@@ -180,11 +180,12 @@ def measured(model: Any, ids: list[int]) -> Measurements:
 
 
 def last_logits(model: Any, ids: list[int]) -> torch.Tensor:
-    """Past the model's own hooks, where an intervention's masks and biases would be."""
+    """Without an intervention's masks and biases."""
+    forward = getattr(model.forward, "without_edits", model.forward)
     given = torch.tensor([ids], device=model.device)
     options = whole_pass_options(model, torch.ones_like(given))
     with evaluating(model):
-        logits: torch.Tensor = model.forward(input_ids=given, **options)[0][0, -1]
+        logits: torch.Tensor = forward(input_ids=given, **options)[0][0, -1]
     return logits
 
 

@@ -1,5 +1,6 @@
 """Puts prepared edits on a model and takes them off."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -75,8 +76,13 @@ class _Edits:
         hooks = sorted((hook for each in self.stack for hook in each.hooks), key=lambda h: h.stage)
         # In front of other hooks, so that those that record hidden states see the edited ones.
         for module, _, call, before in reversed(hooks):
-            register = module.register_forward_pre_hook if before else module.register_forward_hook
-            self.undo.enter_context(register(call, prepend=True, with_kwargs=True))
+            if module is not self.model:
+                add = module.register_forward_pre_hook if before else module.register_forward_hook
+                self.undo.enter_context(add(call, prepend=True, with_kwargs=True))
+        # The model's own are not left to torch, whose hooks a call of `model.forward` skips.
+        for hook in hooks:
+            if hook.module is self.model:
+                self._override("forward", _with_hook(self.model.forward, hook))
         self._guard()
 
     def _guard(self) -> None:
@@ -98,6 +104,18 @@ class _Edits:
         else:
             self.undo.callback(own.pop, method, None)
         own[method] = value
+
+
+def _with_hook(forward: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        if not hook.before:
+            return hook.call(hook.module, args, kwargs, forward(*args, **kwargs))
+        args, kwargs = hook.call(hook.module, args, kwargs) or (args, kwargs)
+        return forward(*args, **kwargs)
+
+    vars(hooked).setdefault("without_edits", forward)  # `wraps` has copied an inner one's.
+    return hooked
 
 
 def _refusal(action: str) -> Callable[..., NoReturn]:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from atom_fast import AtomTokenizer, Intervention, SamplingParams
+from atom_fast._adapters.models import last_logits
 from tests.interventions.support import (
     IDS,
     Letters,
@@ -87,6 +88,18 @@ def test_prepared_edits_hold_only_while_active_and_leave_the_logits_to_the_sampl
         assert state_of(model) == before
         with prepared.active():
             assert torch.equal(logits(model), expected)
+
+
+def test_a_direct_call_of_forward_is_edited():
+    model = tiny("gpt2")
+    with applied(model, **MANY):
+        found = model.forward(IDS).logits
+        assert torch.equal(found, logits(model))
+        assert last_logits(model, [1, 2]).isfinite().all()
+    assert found[..., 1:3].isneginf().all()
+    trunk = model.transformer
+    with applied(trunk, embed_edits=[{"token": 1}]), pytest.raises(ValueError, match="input_ids"):
+        trunk.forward(inputs_embeds=trunk.wte(IDS))
 
 
 def test_what_would_outlast_the_block_is_refused(tmp_path):
