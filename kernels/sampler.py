@@ -154,7 +154,7 @@ class TritonBackend:
         first = address(drafts) if draft_count else headers
         staging = (first, draft_count, headers, slots, failures, drawn)
         rooms = (address(state.header), address(state.history), state.history.stride(0))
-        heard, unheard = map(address, self._alarm.split(1))
+        heard, unheard = address(self._alarm), address(self._alarm[1:])
         tables = (*rooms, address(state.status), heard, self._fill_token, 0)  # Nothing is recorded.
         chosen = step.no_slots if request.slots is None else (address(request.slots), rows)
         tokens, peeking = address(request.tokens), counts is None

@@ -45,8 +45,10 @@ _READ = (
     *("stop_token_ids", "allowed_token_ids"),
 )
 # Real fields that only look like one that we read.
-_LOOKALIKES = ("max_tokens", "speed", "bos_token_id", "eos_token_id", "pad_token_id")
-_LOOKALIKES += ("logit_bias_type", "prompt_token_ids", "dynatemp_mode", "repetition_detection")
+_LOOKALIKES = (
+    *("max_tokens", "bos_token_id", "eos_token_id", "pad_token_id", "prompt_token_ids"),
+    *("speed", "logit_bias_type", "dynatemp_mode", "repetition_detection"),
+)
 _LONGEST_NAME = 64
 
 
@@ -95,7 +97,7 @@ def _refuse_if_misplaced(field: Any, value: Any) -> None:
     holds_users_keys = field == "metadata" or str(field).endswith("_kwargs")
     if isinstance(value, Mapping) and not holds_users_keys:
         for inner in _set_fields(field, value):
-            if meant := _meant_by(inner) or (inner in _UNSUPPORTED and inner):
+            if meant := inner if inner in _UNSUPPORTED else _meant_by(inner):
                 raise ValueError(
                     f"the request sets {inner!r} inside {reprlib.repr(field)}, where it has no "
                     f"effect: set {meant!r} in the request itself"

@@ -128,7 +128,7 @@ class Sampler(PickledByName):
         self._device, self._strict = device, strict is not False and self._alarm is None
         self._backend_name, self._fill_token = backend, fill_token
         self._state = RowState(rows, vocab_size, home, max_history, max_entries)
-        alarm = self._alarm and self._alarm.words
+        alarm = None if self._alarm is None else self._alarm.words
         self._backend = new_backend(chosen, self._state, fill_token, device, alarm)
         self._slots_on_host = home.type == "cpu"
         self._loaded_failures = False  # A backend reports only its own.
