@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from atom_fast._adapters.generation import config_up_to, rules_of
+from atom_fast._adapters.generation import config_up_to
 from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
@@ -118,8 +118,6 @@ def generate(
         raise ValueError("the model has no chat template: leave out --chat")
     if follows_config:
         params = _over_the_config(model, sampling, max_new_tokens)
-        configured = rules_of(model).get("stop_strings", ())
-        stop += (configured,) if isinstance(configured, str) else tuple(configured)
     if grammar_file:
         grammar = Grammar(source, model_vocabulary(model, tokenizer, chat=chat))
     elif schema_file:

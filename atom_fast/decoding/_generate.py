@@ -86,6 +86,7 @@ def new_loop(
                     room=_room(lengths[index], prompt, driver),
                     matcher=None if (each := grammars[index]) is None else each.matcher(),
                     text=_text_stream(tokenizer, prompt, each, free_stop if each is None else stop),
+                    is_json=each is not None and each._is_json,
                 )
             )
     widest = max((len(each.vocabulary) for each in grammars if each is not None), default=0)

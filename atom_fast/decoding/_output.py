@@ -66,6 +66,7 @@ class Output:
     room: int
     matcher: Matcher | None
     text: TextStream | None
+    is_json: bool = False  # Its text is then of no use unless it is whole.
     deltas: list[Delta] = dataclasses.field(default_factory=list)
     error: SamplingError | GrammarError | None = None
 
@@ -115,6 +116,8 @@ class Output:
 
     def take(self, drawn: Drawn) -> Delta | None:
         """None if the row fails."""
+        if self.error:
+            return None
         token = drawn.token
         is_stop = token in self.stops and self.can_stop
         if self.matcher is not None:
@@ -129,6 +132,9 @@ class Output:
         if is_stop or self.count + 1 == self.room or self._met_stop_string():
             text += self._rest()
             reason = "stop" if is_stop or self._met_stop_string() else "length"
+        if self.is_json and self._met_stop_string():
+            cause = "a stop string cut the JSON short: leave it out, as a schema ends by itself"
+            reason, self.error = None, GrammarError(cause)
         self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:]))
         return self.deltas[-1]
 

@@ -38,6 +38,10 @@ class Grammar(PickledByName):
     def vocabulary(self) -> Vocabulary:
         return self._vocabulary
 
+    @property
+    def _is_json(self) -> bool:
+        return self._recipe[0] in (json_schema_engine, schema_engine)
+
     def matcher(self) -> Matcher:
         """A matcher at the start of an output."""
         return Matcher(self._engine.fork(), self._vocabulary)

@@ -69,7 +69,7 @@ def test_a_schema_in_a_chat(tmp_path):
     ("option", "content", "more"),
     [
         ("--json-schema", '{"type": "array", "minItems": 50}', []),
-        ("--json-schema", '{"const": "ab"}', ["--stop", "b", "--jsonl"]),
+        ("--grammar", 'root ::= "a b "{50}', ["--stop", "b", "--jsonl"]),
         ("--grammar", 'root ::= "a b "{50}', ["--completions", 2]),
     ],
 )

@@ -7,7 +7,15 @@ import sys
 import pytest
 import torch
 
-from atom_fast import Completion, Intervention, SamplingError, generate, generate_stream
+from atom_fast import (
+    Completion,
+    Grammar,
+    Intervention,
+    SamplingError,
+    Vocabulary,
+    generate,
+    generate_stream,
+)
 from atom_fast import SamplingParams as Params
 from atom_fast.decoding import _loop
 from atom_fast.decoding._generate import new_loop
@@ -63,6 +71,15 @@ def test_by_default_a_batch_has_a_bounded_number_of_rows_and_tokens(monkeypatch)
     monkeypatch.setattr(_loop, "_BATCH_TOKENS", 20)
     prompts = [[1] * 30, [2] * 10, [3] * 9, [4] * 5, [5] * 2]
     assert shapes_of(prompts, GREEDY, max_new_tokens=1) == [(1, 30), (2, 10), (2, 5)]
+
+
+def test_json_that_a_stop_string_cuts_is_a_failure():
+    grammar = Grammar.from_json_schema({"const": "ab"}, Vocabulary.atom_stream())
+    options = {"grammar": grammar, "max_new_tokens": 9, "strict": False}
+    (cut,), (whole,) = (run(["x"], GREEDY, stop=stop, **options) for stop in ("b", "c"))
+    assert (cut.text, cut.finish_reason) == ('"a', "error")
+    assert "a stop string cut the JSON" in cut.error
+    assert (whole.text, whole.finish_reason) == ('"ab"', "stop")
 
 
 def test_failed_rows_do_not_each_keep_the_tokens_of_all():
