@@ -25,6 +25,9 @@ class CustomCall:
     def __init__(self, call: GenerateCall, model: Any, input_ids: torch.Tensor) -> None:
         if not is_causal(model):
             raise TypeError(f"custom_generate needs a causal model, not {type(model).__name__}")
+        # Early releases keep a static cache on the model, and later fail on an unused one.
+        if not getattr(vars(model).get("_cache"), "is_initialized", True):
+            del model._cache
         _refuse_unsupported(call, model)
         if call.argument("synced_gpus") is None and _is_sharded(model):
             raise ValueError(

@@ -77,7 +77,9 @@ class GenerateCall:
         """Shows `look` the ids that the loop has kept, through a criterion that stops nothing."""
 
         def criterion(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            look(ids)
+            # Some releases also ask about drafts. To keep `self` here would keep the cache alive.
+            if call := current_call():
+                look(_variable(call._loop, "input_ids"))
             return ids.new_zeros(len(ids), dtype=torch.bool)
 
         _variable(self._loop, "stopping_criteria").append(criterion)

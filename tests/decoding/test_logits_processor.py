@@ -39,6 +39,8 @@ def model():
 
 def generate(model, *processors, prompts=PROMPTS, **options):
     options = {"max_new_tokens": 12, "attention_mask": torch.ones_like(prompts)} | options
+    if "prompt_lookup_num_tokens" in options:
+        options["eos_token_id"] = 500  # Early releases need one to look up, and none draws this.
     ids = model.generate(prompts, logits_processor=list(processors), **options)
     return ids[:, prompts.shape[1] :].tolist()
 
