@@ -133,10 +133,13 @@ oldest-triton: build
 	PYTHONPATH=$(abspath build/oldest) $(BIN)/python -m pytest -n 2 tests/kernels
 
 # That release needs an older hub, which lacks the pytest plugin that the installed one announces.
+# The tests left out need Mamba or Gemma 4, and so a later release.
 oldest-transformers: build
-	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers 'transformers[kernels]==5.3.0'
+	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers \
+		'transformers[kernels]==5.3.0'
 	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/python -m pytest -n 2 \
-		-p no:huggingface_hub tests/decoding tests/interventions tests/scoring
+		-p no:huggingface_hub tests/decoding tests/interventions tests/scoring \
+		-k 'not mamba and not recurrent_cache and not second_table_of_tokens'
 
 newest-triton: build
 	rm -rf build/newest

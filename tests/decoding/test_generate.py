@@ -429,7 +429,10 @@ def test_there_is_a_limit_exactly_where_the_model_would_fail(kind, changes):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("gpt_neo", {"max_position_embeddings": 16, "attention_types": [[["global"], 1]]}),
+        (
+            "gpt_neo",
+            {"max_position_embeddings": 16, "num_layers": 1, "attention_types": [[["global"], 1]]},
+        ),
         ("mpt", {"max_seq_len": 16}),
     ],
 )
