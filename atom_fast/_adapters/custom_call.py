@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from atom_fast._adapters.generate_call import GenerateCall
-from atom_fast._adapters.models import is_causal, text_config
+from atom_fast._adapters.models import is_causal, text_config, why_passes_differ
 from atom_fast._base.extras import import_extra
 
 _FOLLOWED = {"input_ids", "attention_mask", "tokenizer", "logits_to_keep"}
@@ -86,7 +86,8 @@ def _refuse_unsupported(call: GenerateCall, model: Any) -> None:
     given = {name: x for name, x in call.keywords().items() if not hasattr(config, name)}
     given |= {name: call.argument(name) for name in _UNSUPPORTED_ARGUMENTS}
     given[model.main_input_name] = given.get(model.main_input_name, call.argument("inputs"))
-    if text_config(model) is not model.config:  # Its processor marks the tokens of text with 0.
+    # Beside images, type 0 is plain text. In PaliGemma it is a prefix that looks ahead.
+    if text_config(model) is not model.config and not why_passes_differ(model):
         for name in ("token_type_ids", "mm_token_type_ids"):
             if given.get(name) is not None and not given[name].any():
                 del given[name]

@@ -215,6 +215,15 @@ def test_a_model_that_also_takes_images_takes_text_alone():
             ours(model, **BATCH, max_new_tokens=4, **{name: value})
 
 
+def test_token_types_that_change_the_output_are_refused():
+    sizes = {**SHAPES["llama"], "num_hidden_layers": 1}
+    text = {**sizes, "model_type": "gemma", "vocab_size": 24, "num_key_value_heads": 1}
+    config = transformers.PaliGemmaConfig(text_config=text, vision_config=sizes, projection_dim=16)
+    for model in (transformers.PaliGemmaForConditionalGeneration(config), tiny("gpt2")):
+        with pytest.raises(ValueError, match="token_type_ids"):
+            ours(model, **BATCH, max_new_tokens=1, token_type_ids=torch.zeros_like(IDS))
+
+
 def sharded_rank(rank, store):
     from torch.distributed.fsdp import fully_shard
 
