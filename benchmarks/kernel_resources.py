@@ -11,16 +11,17 @@ import re
 import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from types import ModuleType
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from atom_fast.kernels import nats, variants
 from atom_fast.kernels.launch import Kernel
 
 ARCHITECTURES = (80, 90)
 DTYPES = ("float32", "float16", "bfloat16")
+_HOMES = {name: home for home in (variants, nats) for name in home.Variant._fields}
 
 # A multiprocessor's limits, which but for shared memory are the same on sm_80 and sm_90.
 _SHARED_BYTES = {80: 164 * 1024, 90: 228 * 1024}
@@ -43,17 +44,8 @@ def programs_per_processor(arch: int, warps: int, registers: int, shared_bytes: 
     return min(most_warps // warps, _SHARED_BYTES[arch] // shared, _MOST_PROGRAMS)
 
 
-def _homes() -> dict[str, ModuleType]:
-    """Each kernel's module. Imported late, as the release lacks some and uses the rest of this."""
-    from atom_fast.kernels import nats, token_logprobs, variants
-
-    return {
-        name: home for home in (variants, nats, token_logprobs) for name in home.Variant._fields
-    }
-
-
 def inspect_kernel(name: str, arch: int, dtype: str, aligned: bool) -> dict[str, object]:
-    home = _homes()[name]
+    home = _HOMES[name]
     kernel = getattr(home.variant(getattr(torch, dtype), aligned, home.Tiles(), None), name)
     return {**resources(kernel, arch), "kernel": name, "dtype": dtype, "aligned": aligned}
 
@@ -91,7 +83,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 16))
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    wanted = itertools.product(_homes(), options.arch, options.dtype, (True, False))
+    wanted = itertools.product(_HOMES, options.arch, options.dtype, (True, False))
     with ProcessPoolExecutor(options.jobs) as pool:
         found = list(pool.map(inspect_kernel, *zip(*wanted, strict=True)))
     if options.json:

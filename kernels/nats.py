@@ -1,11 +1,11 @@
-"""`token_nats` in two launches, with one pass over the logits.
+"""`token_nats` and `token_logprobs` in two launches that read the logits once: see `softmax.py`.
 
-`summarize` leaves each tile's best logit b and its mass m, the sum of exp(logit - b). A tile is a
-program, so a few wide rows still fill a GPU. With B the largest b of a row, `combine` then writes
+A tile is a program, so a few wide rows still fill a GPU. For the gradient, `token_logprobs` keeps
+each row's best logit, total and mean gap. From those, `differentiate` reads each logit and writes
 
-    nats = (B - the target's logit) + log(sum of m * exp(b - B))
+    (by_logprob * [it is the target's] + p * (by_entropy * (mean gap - ln 2 * u) - by_logprob)) / T
 
-A NaN, a +inf, or a row of nothing but -inf makes that sum NaN with no test for it.
+where p = 2^u / total and T is the temperature.
 """
 
 import contextlib
@@ -19,11 +19,10 @@ import triton
 import triton.language as tl
 
 from atom_fast.kernels.launch import INTERPRETED, Argument, Kernel, address, follow_previous_launch
-from atom_fast.kernels.ranking import weight
+from atom_fast.kernels.ranking import LN_2
+from atom_fast.kernels.softmax import LEAST_POWER, LOG2_E, SUMMARY, combine_tiles, summarize_tile
 from atom_fast.kernels.variants import LOGIT_POINTERS
 from atom_fast.kernels.workspace import INF
-
-_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiles(NamedTuple):
@@ -34,33 +33,60 @@ class Tiles(NamedTuple):
 
 
 class Variant(NamedTuple):
-    summarize: Kernel
-    combine: Kernel
+    weigh_nats: Kernel
+    conclude_nats: Kernel
+    weigh: Kernel
+    conclude: Kernel
+    differentiate: Kernel
 
 
 TILES = Tiles()
 
 
-def write_nats(
-    logits: torch.Tensor, offsets: torch.Tensor, targets: torch.Tensor, out: torch.Tensor
-) -> None:
-    """`logits` is `[..., V]`, and not empty. The others are contiguous `[rows]`.
+def write_nats(logits: torch.Tensor, *by_row: torch.Tensor) -> None:
+    """As `write_logprobs` at a temperature of 1, with the nats as the one output."""
+    write_logprobs(logits, LOG2_E.value, *by_row)
 
-    `offsets` says where each row starts, in elements. Each target is an id below V, or is negative
-    and ignored.
+
+def write_logprobs(logits: torch.Tensor, scale: float, *by_row: torch.Tensor) -> None:
+    """`logits` is `[..., V]`, and not empty. `by_row` is contiguous tensors.
+
+    They are each row's offset in elements and its target, which is ignored if it is negative, and
+    then the outputs: the log-probabilities, the entropies and the softmaxes.
     """
-    rows, vocab_size = len(out), logits.shape[-1]
-    kernels = variant(logits.dtype, is_aligned(logits), TILES, logits.device.index)
+    offsets, targets, *outputs = by_row
+    rows, vocab_size = len(targets), logits.shape[-1]
+    kernels = variant(logits.dtype, _is_aligned(logits), TILES, logits.device.index)
+    weighing, concluding = kernels.weigh, kernels.conclude
+    if len(outputs) == 1:
+        weighing, concluding, outputs = kernels.weigh_nats, kernels.conclude_nats, outputs * 3
     tiles = triton.cdiv(vocab_size, TILES.logits)
-    summaries = out.new_empty(rows, tiles, 2)
-    shared = (*map(address, (logits, offsets, targets, summaries)), logits.stride(-1), tiles)
-    with stream_of(logits.device) as stream:
-        kernels.summarize.launch(rows * tiles, stream, *shared, vocab_size)
-        kernels.combine.launch(rows, stream, *shared, address(out))
+    summaries = outputs[0].new_empty(rows, tiles, SUMMARY.value)
+    pointers = map(address, (logits, offsets, targets, summaries))
+    shared = (*pointers, logits.stride(-1), tiles, scale)
+    with _stream_of(logits.device) as stream:
+        weighing.launch(rows * tiles, stream, *shared, vocab_size)
+        concluding.launch(rows, stream, *shared, *map(address, outputs))
+
+
+def write_gradient(
+    logits: torch.Tensor, scale: float, gradient: torch.Tensor, *by_row: torch.Tensor
+) -> None:
+    """`gradient` is contiguous, in the shape and type of `logits`. `by_row` is contiguous too.
+
+    It is the offsets, the targets, the softmaxes, and the loss's derivatives by the two results.
+    """
+    rows, vocab_size = len(by_row[0]), logits.shape[-1]
+    aligned = _is_aligned(logits) and _is_aligned(gradient)
+    kernel = variant(logits.dtype, aligned, TILES, logits.device.index).differentiate
+    tiles = triton.cdiv(vocab_size, TILES.logits)
+    pointers = map(address, (logits, gradient, *by_row))
+    with _stream_of(logits.device) as stream:
+        kernel.launch(rows * tiles, stream, *pointers, logits.stride(-1), tiles, scale, vocab_size)
 
 
 @contextlib.contextmanager
-def stream_of(device: torch.device) -> Iterator[int]:
+def _stream_of(device: torch.device) -> Iterator[int]:
     """Makes the device current, and gives its stream."""
     if INTERPRETED:
         yield 0
@@ -69,7 +95,7 @@ def stream_of(device: torch.device) -> Iterator[int]:
         yield triton.runtime.driver.active.get_current_stream(device.index)
 
 
-def is_aligned(logits: torch.Tensor) -> bool:
+def _is_aligned(logits: torch.Tensor) -> bool:
     """Whether the rows are contiguous and start on 16 bytes."""
     *row_strides, column_stride = logits.stride()
     steps = (stride * logits.dtype.itemsize for stride in row_strides)
@@ -79,30 +105,29 @@ def is_aligned(logits: torch.Tensor) -> bool:
 @functools.cache
 def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int | None) -> Variant:
     """A loaded kernel belongs to one device."""
-    arguments, constants = signature(dtype, aligned, tiles)
-    return Variant(
-        Kernel(summarize, arguments, constants, warps=4),
-        Kernel(combine, arguments, constants, warps=1),
-    )
-
-
-def signature(
-    dtype: torch.dtype, aligned: bool, tiles: Tiles
-) -> tuple[dict[str, Argument], dict[str, int]]:
-    """The kernels' arguments and constants, by name."""
+    floats = ("summaries", "logprobs", "entropy", "softmaxes", "by_logprob", "by_entropy")
     arguments = {
-        "logits": Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1),
+        **dict.fromkeys(
+            ("logits", "gradient"), Argument(LOGIT_POINTERS[dtype], 16 if aligned else 1)
+        ),
         **dict.fromkeys(("offsets", "targets"), Argument("*i64")),
-        **dict.fromkeys(("summaries", "out"), Argument("*fp32")),
+        **dict.fromkeys(floats, Argument("*fp32")),
         **dict.fromkeys(("column_stride", "vocab_size"), Argument("i64")),
         "tiles": Argument("i32"),
+        "scale": Argument("fp32"),
     }
-    constants = {
+    sizes = {
         "ALIGNMENT": 16 // dtype.itemsize if aligned else 1,
         "LOGITS": tiles.logits,
         "SUMMARIES": tiles.summaries,
     }
-    return arguments, constants
+    return Variant(
+        Kernel(weigh, arguments, {**sizes, "NATS": True}, warps=4),
+        Kernel(conclude, arguments, {**sizes, "NATS": True}, warps=1),
+        Kernel(weigh, arguments, {**sizes, "NATS": False}, warps=4),
+        Kernel(conclude, arguments, {**sizes, "NATS": False}, warps=1),
+        Kernel(differentiate, arguments, sizes, warps=8),
+    )
 
 
 @triton.jit
@@ -129,33 +154,23 @@ def load_tile(
 
 
 @triton.jit
-def best_of_tiles(
-    bests: tl.tensor, tiles: tl.tensor, FIELDS: tl.constexpr, SUMMARIES: tl.constexpr
-) -> tl.tensor:
-    """A row's best logit. `bests` points to its first [SUMMARIES] summaries, of FIELDS floats."""
-    tops = tl.full((SUMMARIES,), -INF, tl.float32)
-    for first in range(0, tiles, SUMMARIES):
-        live = first + tl.arange(0, SUMMARIES) < tiles
-        tops = tl.maximum(tops, tl.load(bests + FIELDS * first, mask=live, other=-INF))
-    return tl.max(tops)
-
-
-@triton.jit
-def summarize(
+def weigh(
     logits: tl.tensor,
     offsets: tl.tensor,
     targets: tl.tensor,
     summaries: tl.tensor,
     column_stride: tl.tensor,
     tiles: tl.tensor,
+    scale: tl.tensor,
     vocab_size: tl.tensor,
     ALIGNMENT: tl.constexpr,
     LOGITS: tl.constexpr,
+    NATS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program per tile of [LOGITS] logits.
 
-    `offsets` and `targets` point to int64 [rows], and `summaries` to float32 [rows, tiles, 2].
+    `offsets` and `targets` point to int64 [rows], and `summaries` to float32 [rows, tiles, 3].
     """
     follow_previous_launch(OVERLAP)
     program = tl.program_id(0)
@@ -164,41 +179,96 @@ def summarize(
         scores = load_tile(
             logits, offsets + row, first, column_stride, vocab_size, ALIGNMENT, LOGITS
         )
-        best = tl.max(scores)
-        summary = summaries + 2 * program.to(tl.int64)
-        tl.store(summary, best)
-        tl.store(summary + 1, tl.sum(weight(scores, tl.where(best > -INF, best, 0.0), _LOG2_E)))
+        summary = summaries + SUMMARY * program.to(tl.int64)
+        summarize_tile(summary, scores, tl.max(scores), scale, False, not NATS)
 
 
 @triton.jit
-def combine(
+def conclude(
     logits: tl.tensor,
     offsets: tl.tensor,
     targets: tl.tensor,
     summaries: tl.tensor,
     column_stride: tl.tensor,
     tiles: tl.tensor,
-    out: tl.tensor,
+    scale: tl.tensor,
+    logprobs: tl.tensor,
+    entropy: tl.tensor,
+    softmaxes: tl.tensor,
     SUMMARIES: tl.constexpr,
+    NATS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program per row, [SUMMARIES] tiles at a time. `out` points to float32 [rows]."""
+    """One program per row, [SUMMARIES] tiles at a time.
+
+    `logprobs` and `entropy` point to float32 [rows], and `softmaxes` to float32 [rows, 3]. With
+    NATS it writes only `logprobs`, negated.
+    """
     follow_previous_launch(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
-    nats = 0.0
+    # An ignored row counts as a certain token, which makes both results 0.
+    top, total, mean_gap, gap = 0.0, 1.0, 0.0, 0.0
     if target >= 0:
-        lanes = tl.arange(0, SUMMARIES)
-        pairs = summaries + 2 * (row * tiles + lanes)
-        top = best_of_tiles(pairs, tiles, 2, SUMMARIES)
-
-        totals = tl.zeros((SUMMARIES,), tl.float32)
-        for first in range(0, tiles, SUMMARIES):
-            live = first + lanes < tiles
-            best = tl.load(pairs + 2 * first, mask=live, other=-INF)
-            mass = tl.load(pairs + 2 * first + 1, mask=live, other=0.0)
-            totals += mass * weight(best, top, _LOG2_E)
+        own = summaries + SUMMARY * row * tiles
+        top, total, mean_gap = combine_tiles(own, tiles, scale, SUMMARIES, False, not NATS)
         chosen = tl.load(logits + tl.load(offsets + row) + target * column_stride).to(tl.float32)
         # The gap comes first: added to a huge logit, the logarithm would be rounded away.
-        nats = (top - chosen) + tl.log(tl.sum(totals))
-    tl.store(out + row, nats)
+        gap = chosen - top if NATS else (chosen - top) * (scale * LN_2)
+    if NATS:
+        tl.store(logprobs + row, tl.log(total) - gap)
+    else:
+        tl.store(logprobs + row, gap - tl.log(total))
+        tl.store(entropy + row, tl.log(total) - mean_gap)
+        tl.store(softmaxes + 3 * row, top)
+        tl.store(softmaxes + 3 * row + 1, total)
+        tl.store(softmaxes + 3 * row + 2, mean_gap)
+
+
+@triton.jit
+def differentiate(
+    logits: tl.tensor,
+    gradient: tl.tensor,
+    offsets: tl.tensor,
+    targets: tl.tensor,
+    softmaxes: tl.tensor,
+    by_logprob: tl.tensor,
+    by_entropy: tl.tensor,
+    column_stride: tl.tensor,
+    tiles: tl.tensor,
+    scale: tl.tensor,
+    vocab_size: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    LOGITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One program per tile of [LOGITS] logits.
+
+    `gradient` points to [rows, vocab_size], and `by_logprob` and `by_entropy` to float32 [rows].
+    """
+    follow_previous_launch(OVERLAP)
+    program = tl.program_id(0)
+    row, first = (program // tiles).to(tl.int64), (program % tiles).to(tl.int64) * LOGITS
+    target = tl.load(targets + row)
+    lanes = tl.arange(0, LOGITS)
+    values = tl.zeros((LOGITS,), tl.float32)
+    if target >= 0:
+        softmax = softmaxes + 3 * row
+        top, total, mean_gap = tl.load(softmax), tl.load(softmax + 1), tl.load(softmax + 2)
+        of_logprob, of_entropy = tl.load(by_logprob + row), tl.load(by_entropy + row)
+        constant = tl.div_rn(of_entropy * mean_gap - of_logprob, total)
+        per_power = tl.div_rn(of_entropy * -LN_2, total)
+        scores = load_tile(
+            logits, offsets + row, first, column_stride, vocab_size, ALIGNMENT, LOGITS
+        )
+        powers = tl.maximum((scores - top) * scale, LEAST_POWER)
+        values = tl.exp2(powers) * (per_power * powers + constant)
+        values = tl.where(lanes == target - first, values + of_logprob, values)
+        # Last, as a tiny temperature would make the terms infinite where their sum is 0.
+        values *= scale * LN_2
+    places = gradient + tl.multiple_of(row * vocab_size + first, ALIGNMENT) + lanes
+    # A mask would split the wide stores, so only a row's last tile has one.
+    if first + LOGITS <= vocab_size:
+        tl.store(places, values)
+    else:
+        tl.store(places, values, mask=lanes < vocab_size - first)

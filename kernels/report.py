@@ -1,12 +1,7 @@
-"""Two more launches, for `step_with_logprobs` only. They read the logits once more.
+"""Two more launches, for a step with a report. They read the logits once more.
 
-With d = (score - b) * scale, `survey` leaves each tile's best score b, its mass m = sum of 2^d,
-and its moment = sum of d * 2^d. `describe` shifts those to the row's best B, and then
-
-    log-probability = ln 2 * (score - B) * scale - ln m
-    entropy         = ln m - ln 2 * moment / m
-
-It lists the top tokens as `top_k` does, a shortlist at a time.
+`survey` summarises each tile as `softmax.py` says. `describe` combines the tiles, and lists the top
+tokens as `top_k` does, a shortlist at a time.
 """
 
 from typing import NamedTuple
@@ -27,9 +22,9 @@ from atom_fast.kernels.ranking import (
     key_token,
     make_key,
     token_keys,
-    word_sums,
 )
 from atom_fast.kernels.shortlist import append, rank
+from atom_fast.kernels.softmax import LOG2_E, SUMMARY, combine_tiles, half_powers, summarize_tile
 from atom_fast.kernels.top_k import deal, floor_of_hands, shorten
 from atom_fast.kernels.workspace import (
     DRAW,
@@ -51,7 +46,6 @@ from atom_fast.kernels.workspace import (
 )
 
 _RAW, _PROCESSED = tl.constexpr(int(Mode.RAW)), tl.constexpr(int(Mode.PROCESSED))
-_LOG2_E = tl.constexpr(1 / LN_2.value)
 
 
 class _View(NamedTuple):
@@ -72,7 +66,7 @@ def survey(
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One program per [scan_words, 32] tile. Its three figures go to `row.mass`.
+    """One program per [scan_words, 32] tile. Its summary goes to `row.mass`.
 
     For the logits as given it also replaces `row.best`.
     """
@@ -88,11 +82,7 @@ def survey(
         scores = _viewed_scores(row, view, words, live)
         bests = tl.max(tl.where(scores < INF, scores, INF), 1)
         tl.store(row.best + words, bests, mask=(words < row.word_room) & ~view.is_processed)
-        best = tl.max(bests)
-        weights, depths = _weigh(scores, best, view.scale)
-        tl.store(row.mass + 3 * tile, best)
-        tl.store(row.mass + 3 * tile + 1, tl.sum(word_sums(weights)))
-        tl.store(row.mass + 3 * tile + 2, tl.sum(word_sums(weights * depths)))
+        summarize_tile(row.mass + SUMMARY * tile, scores, tl.max(bests), view.scale, True, True)
 
 
 @triton.jit
@@ -114,15 +104,17 @@ def describe(
     token = int_field(row.plan, "token")
     best, log_mass, logprob, entropy = 0.0, 0.0, 0.0, 0.0
     if view.is_spread:
-        best, mass, moment = _combine(row, tiles, view.scale, TILES.short_list)
-        log_mass = tl.log(mass)
-        entropy = log_mass - LN_2 * moment / mass
+        best, total, mean_gap = combine_tiles(
+            row.mass, tiles, view.scale, TILES.short_list, True, True
+        )
+        log_mass = tl.log(total)
+        entropy = log_mass - mean_gap
         tokens = token + tl.zeros((1,), tl.int32)
         if view.is_processed:
             score = tl.sum(token_scores(row, tokens))
         else:
             score = tl.sum(load_logits(row, tokens, tokens >= 0))
-        logprob = _half_depths(score, best, view.scale) * (2 * LN_2) - log_mass
+        logprob = half_powers(score, best, view.scale) * (2 * LN_2) - log_mass
     is_void = (outcome > 0) | (best == INF) | (best == -INF)
     tl.store(logprobs + index, tl.where(is_void, INF - INF, logprob))
     tl.store(entropies + index, tl.where(is_void, INF - INF, entropy))
@@ -136,7 +128,7 @@ def describe(
         wanted = tl.minimum(top - done, TILES.short_top_k)
         keys, places = _best_keys(row, view, listed, wanted, floor, ceiling, softmax, TILES)
         found, live = keys >= LOWEST, places < wanted
-        values = _half_depths(key_score(keys), best, view.scale) * (2 * LN_2) - log_mass
+        values = half_powers(key_score(keys), best, view.scale) * (2 * LN_2) - log_mass
         values = tl.where(found, values, -INF)
         chosen = tl.where(found, key_token(keys), fill_token)
         is_certain = (outcome == FORCED) & view.is_processed & (done + places == 0)
@@ -151,7 +143,7 @@ def describe(
 def _read_view(row: RowScratch, mode: tl.tensor) -> _View:
     outcome, is_processed = int_field(row.plan, "outcome"), mode == _PROCESSED
     is_drawn = (outcome == DRAW) | (outcome == WIDE)
-    scale = tl.where(mode == _RAW, _LOG2_E, double_field(row.plan, "scale").to(tl.float32))
+    scale = tl.where(mode == _RAW, LOG2_E, double_field(row.plan, "scale").to(tl.float32))
     edge = tl.full((), LOWEST, tl.int64)
     if is_drawn & is_processed:
         edge = long_field(row.plan, "edge")
@@ -172,40 +164,6 @@ def _viewed_scores(row: RowScratch, view: _View, words: tl.tensor, live: tl.tens
             ragged = tl.where(present, load_logits(row, tokens, present), -INF)
             scores = tl.where((live & ~is_whole)[:, None], ragged, scores)
     return scores
-
-
-@triton.jit
-def _half_depths(scores: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Of scores of any shape. The whole gap between two scores may overflow."""
-    return (scores * 0.5 - best * 0.5) * scale
-
-
-@triton.jit
-def _weigh(scores: tl.tensor, best: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Scores of any shape -> their weights, and their depths: finite where the weight is 0."""
-    depths = 2 * tl.maximum(_half_depths(scores, tl.where(best > -INF, best, 0.0), scale), -100.0)
-    return tl.exp2(depths), depths
-
-
-@triton.jit
-def _combine(
-    row: RowScratch, tiles: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row's best score, mass and moment, as scalars, from [BLOCK] tiles at a time."""
-    best = tl.full((), -INF, tl.float32)
-    for start in range(0, tiles, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        bests = tl.load(row.mass + 3 * places, mask=places < tiles, other=-INF)
-        best = tl.maximum(best, tl.max(bests))
-    mass, moment = 0.0, 0.0
-    for start in range(0, tiles, BLOCK):
-        places = start + tl.arange(0, BLOCK)
-        figures, live = row.mass + 3 * places, places < tiles
-        weights, depths = _weigh(tl.load(figures, mask=live, other=-INF), best, scale)
-        masses = tl.load(figures + 1, mask=live, other=0.0)
-        mass += tl.sum(weights * masses)
-        moment += tl.sum(weights * (tl.load(figures + 2, mask=live, other=0.0) + depths * masses))
-    return best, mass, moment
 
 
 @triton.jit

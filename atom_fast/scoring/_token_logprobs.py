@@ -97,7 +97,7 @@ def _forward(
     logprobs, entropy, softmaxes = results = _empty_results(logits)
     by_row = [each.view(-1) for each in (row_offsets(logits), targets.to(home), *results)]
     if backend == "triton":
-        from atom_fast.kernels.token_logprobs import write_logprobs
+        from atom_fast.kernels.nats import write_logprobs
 
         write_logprobs(logits, _scale(temperature), *by_row)
     else:
@@ -127,7 +127,7 @@ def _backward(
     given = row_offsets(logits), targets, softmaxes, by_logprob, by_entropy
     by_row = [each.detach().to(home).resolve_neg().contiguous().view(-1) for each in given]
     if backend == "triton":
-        from atom_fast.kernels.token_logprobs import write_gradient
+        from atom_fast.kernels.nats import write_gradient
 
         write_gradient(logits, _scale(temperature), gradient, *by_row)
     else:

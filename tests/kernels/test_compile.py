@@ -36,7 +36,7 @@ def test_every_variant_compiles_well(arch, dtype):
     assert min(each["programs_per_processor"] for each in variants) >= 2
 
     # Only the logits are loaded as vectors in the full passes.
-    for name in ("scan", "summarize", "weigh", "differentiate"):
+    for name in ("scan", "weigh_nats", "weigh", "differentiate"):
         assert "ld.global.v4.b32" in found[name, True]["instructions"]
         assert "ld.global.v4.b32" not in found[name, False]["instructions"]
     assert "st.global.v4.b32" in found["differentiate", True]["instructions"]

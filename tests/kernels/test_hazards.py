@@ -12,7 +12,6 @@ import triton.language as tl
 from atom_fast import Sampler, token_logprobs, token_nats
 from atom_fast import SamplingParams as Params
 from atom_fast.kernels import nats, sampler
-from atom_fast.kernels import token_logprobs as logprob_kernels
 from atom_fast.kernels.launch import INTERPRETED
 from tests.kernels.hazards import recorded
 from tests.kernels.test_paths import HISTORY, SIZE, SMALL, VARIED
@@ -86,7 +85,7 @@ def test_token_nats_has_no_hazard(monkeypatch):
 
 @pytest.mark.parametrize("vocab_size", [300, 320])
 def test_token_logprobs_has_no_hazard(monkeypatch, vocab_size):
-    monkeypatch.setattr(logprob_kernels, "TILES", nats.Tiles(logits=64, summaries=2))
+    monkeypatch.setattr(nats, "TILES", nats.Tiles(logits=64, summaries=2))
     logits = scrambled(3, vocab_size).bfloat16().requires_grad_()
     targets = torch.tensor([5, -100, 299])
     with recorded() as record:
