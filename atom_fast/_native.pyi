@@ -37,19 +37,6 @@ class SamplerTables:
         /,
     ) -> None: ...
     def run(self, request: Request, logit_type: int, status: Tensor, threads: int, /) -> bool: ...
-    def peek(
-        self, request: Request, logit_type: int, status: Tensor, threads: int, after: Tensor, /
-    ) -> bool: ...
-    def verify(
-        self,
-        request: Request,
-        logit_type: int,
-        status: Tensor,
-        threads: int,
-        drafts: Tensor,
-        counts: Tensor,
-        /,
-    ) -> bool: ...
 
 class PacketDrawer:
     def __init__(
@@ -298,8 +285,6 @@ def head_logits(head: _Head, hidden: _Typed, out: Any, threads: int, /) -> None:
 def screen_head(
     tables: SamplerTables,
     request: Any,
-    drafts: Any,
-    positions: int,
     head: _Head,
     table: HeadTable | None,
     hidden: _Typed,

@@ -60,7 +60,7 @@ def keep_distribution(
 @triton.jit
 def needs_total(outputs: tl.tuple) -> tl.tensor:
     """Whether the kept mass is used: for a log-probability, or for `probabilities`."""
-    _, out_stride, _, logprobs_stride = outputs
+    out_stride, logprobs_stride = outputs[1], outputs[3]
     return (logprobs_stride >= 0) | (out_stride < 0)
 
 
@@ -84,11 +84,11 @@ def deliver(
     """Writes this program's outputs, and appends the token to its row if `record` is set.
 
     Pointers, with s = state rows + 1: `headers` int64 [s, HEADER_FIELDS], `histories` int32
-    [s, history_stride], `status` int32 [s], `alarm` one int32, `out` int64 [rows], `logprobs`
-    float32 [rows]. A stride of -1 stands for an output that is not wanted.
+    [s, history_stride], `status` int32 [s], `alarm` one int32, `out` and `counts` int64 [rows],
+    `logprobs` float32 [rows]. A stride of -1 stands for an output that is not wanted.
     """
     headers, histories, history_stride, status, alarm, fill_token, record = tables
-    out, out_stride, logprobs, logprobs_stride = outputs
+    out, out_stride, logprobs, logprobs_stride, counts, counts_stride = outputs
     index = tl.program_id(0).to(tl.int64)
     drawn = (outcome == DRAW) | (outcome == FORCED)
     token = tl.where(drawn, token, fill_token)
@@ -99,6 +99,8 @@ def deliver(
         tl.store(out + index * out_stride, token)
     if logprobs_stride >= 0:
         tl.store(logprobs + index * logprobs_stride, tl.where(outcome > 0, INF - INF, logprob))
+    if counts_stride >= 0:
+        tl.store(counts + index * counts_stride, drawn.to(tl.int64))
     if drawn & (record != 0):
         header = headers + position.state_row * HEADER_FIELDS
         tl.store(histories + position.state_row * history_stride + position.length, token)

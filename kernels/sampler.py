@@ -8,7 +8,7 @@ import torch
 import triton
 
 from atom_fast._contract.layout import FIELD
-from atom_fast._contract.request import Report, Request, Tables
+from atom_fast._contract.request import PEEK, PROBABILITIES, VERIFY, Kind, Report, Request, Tables
 from atom_fast.kernels.launch import INTERPRETED, Kernel, address
 from atom_fast.kernels.prepare import STAGED_SLOT
 from atom_fast.kernels.sizes import Sizes, Tiles, scratch_sizes
@@ -16,6 +16,8 @@ from atom_fast.kernels.variants import Variant, variant
 
 _NO_LIMIT = 2**31 - 1
 _MOST_SHAPES = 1024
+
+_Arguments = tuple[object, ...]
 
 
 class _Shape(NamedTuple):
@@ -25,7 +27,7 @@ class _Shape(NamedTuple):
     dtype: torch.dtype
     strides: tuple[int, ...]
     misalignment: int
-    record: bool
+    kind: Kind
 
 
 class _Launch(NamedTuple):
@@ -35,20 +37,28 @@ class _Launch(NamedTuple):
 
 class _Step(NamedTuple):
     kernels: Variant
-    batch: tuple[object, ...]  # after the logits
-    no_bitmask: tuple[object, ...]
-    no_slots: tuple[object, ...]
-    no_tokens: tuple[object, ...]
-    no_logprobs: tuple[object, ...]
+    batch: _Arguments  # after the logits
+    no_bitmask: _Arguments
+    no_slots: _Arguments
+    no_ids: _Arguments  # for the tokens or the counts
+    no_logprobs: _Arguments
+    headers: object
+    tables: _Arguments  # as `deliver` unpacks them
     prepare: _Launch
     scan: _Launch
     finish: _Launch
     wide: tuple[_Launch, _Launch] | None
 
 
-class _Speculation(NamedTuple):
-    drafts: torch.Tensor
-    counts: torch.Tensor | None  # None for `peek`
+class _Staged(NamedTuple):
+    """What a step with drafts reads and writes in place of the rows: see `speculation.py`."""
+
+    memory: torch.Tensor
+    staging: _Arguments
+    slots: _Arguments
+    headers: object
+    tables: _Arguments
+    outputs: _Arguments
 
 
 class TritonBackend:
@@ -69,7 +79,7 @@ class TritonBackend:
         if not INTERPRETED:
             self._current_stream = triton.runtime.driver.active.get_current_stream
 
-    def run(self, request: Request, speculation: _Speculation | None = None) -> bool:
+    def run(self, request: Request) -> bool:
         if INTERPRETED:
             stream, capturing = 0, False
         elif torch.cuda.current_device() == self._index:
@@ -77,11 +87,15 @@ class TritonBackend:
             capturing = torch.cuda.is_current_stream_capturing()
         else:
             with torch.cuda.device(self._index):
-                return self.run(request, speculation)
+                return self.run(request)
 
-        logits, bitmask, slots = request.logits, request.bitmask, request.slots
+        logits, bitmask, kind = request.logits, request.bitmask, request.kind
+        if kind is VERIFY:
+            # Each position is a row to the kernels. They know one stride, so this may copy.
+            logits = logits.detach().flatten(0, 1)
+            bitmask = None if bitmask is None else bitmask.flatten(0, 1)
         rows, start = logits.shape[0], logits.data_ptr()
-        shape = (rows, logits.dtype, logits.stride(), start & 15, request.record)
+        shape = (rows, logits.dtype, logits.stride(), start & 15, kind)
         if capturing:
             # A graph owns its scratch memory, and its rows may be given any parameters later.
             scratch = self._state.status.new_empty(self._scratch_size(rows))
@@ -91,96 +105,79 @@ class TritonBackend:
         else:
             step = self._steps.get(shape) or self._plan_anew(_Shape(*shape), stream)
 
-        _, batch, masks, chosen, tokens, logprobs, prepare, scan, finish, wide = step
+        kernels, batch, masks, slots, no_ids, logprobs, headers, tables = step[:8]
         batch = (address(logits) if INTERPRETED else start, *batch)
         if bitmask is not None:
             words = bitmask.shape[1]
             first = address(bitmask) if words else masks[0]
             masks = (first, bitmask.stride()[0], words if words < _NO_LIMIT else _NO_LIMIT)
-        if speculation is not None:
-            self._speculate(request, speculation, step, batch, masks, stream)
-            return True
-        if slots is not None:
-            chosen = (address(slots), rows)
+        if request.slots is not None:
+            slots = (address(request.slots), request.slots.shape[0])
+        tokens = counts = no_ids
         if request.tokens is not None:
             tokens = (address(request.tokens), request.tokens.stride()[0])
         if request.logprobs is not None:
             logprobs = (address(request.logprobs), request.logprobs.stride()[0])
-        outputs = tokens + logprobs
+        if request.counts is not None:
+            counts = (address(request.counts), 1)
+        outputs = tokens + logprobs + counts
 
-        prepare.run(batch, masks + chosen, *prepare.arguments, stream=stream)
+        staged = None
+        if request.drafts is not None:
+            staged = self._stage(request.drafts, kind, step, slots, outputs, stream)
+            _, _, slots, headers, tables, outputs = staged
+        prepare, scan, finish, wide = step[8:]
+        prepare.run(batch, masks + slots, headers, *prepare.arguments, stream=stream)
         scan.run(batch, *scan.arguments, stream=stream)
-        finish.run(batch, outputs, *finish.arguments, stream=stream)
+        finish.run(batch, outputs, tables, *finish.arguments, stream=stream)
         if wide is not None:
             split, finish = wide
             split.run(batch, *split.arguments, stream=stream)
-            finish.run(batch, outputs, *finish.arguments, stream=stream)
+            finish.run(batch, outputs, tables, *finish.arguments, stream=stream)
+        if staged is not None and request.counts is not None:
+            arguments = (staged.staging, step.tables, tokens[0], counts[0], *batch[4:6])
+            kernels.record_verified.launch(len(request.counts), stream, *arguments)
         if request.probabilities is not None:
-            tiles = self._scan_tiles()
-            distribution = address(request.probabilities)
-            step.kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
+            tiles, distribution = self._scan_tiles(), address(request.probabilities)
+            kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
         if request.report is not None:
-            self._report(request.report, step, batch, stream)
+            self._report(request.report, rows, step, batch, stream)
         return True  # Only the device knows.
 
-    def peek(self, request: Request, after: torch.Tensor) -> bool:
-        # Planned as a step that records, which is one that can find its history full.
-        rows = Request(request.logits, request.bitmask, request.slots, request.tokens, record=True)
-        return self.run(rows, _Speculation(after, None))
-
-    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
-        # The kernels know one stride between rows, so positions that are unevenly apart are copied.
-        logits = request.logits.detach().flatten(0, 1)
-        bitmask = None if request.bitmask is None else request.bitmask.flatten(0, 1)
-        positions = Request(logits, bitmask, request.slots, request.tokens, record=True)
-        return self.run(positions, _Speculation(drafts, counts))
-
-    def _speculate(
+    def _stage(
         self,
-        request: Request,
-        speculation: _Speculation,
+        drafts: torch.Tensor,
+        kind: Kind,
         step: _Step,
-        batch: tuple[object, ...],
-        masks: tuple[object, ...],
+        slots: _Arguments,
+        outputs: _Arguments,
         stream: int,
-    ) -> None:
-        """A step's launches on staged positions. `speculation.py` describes their memory."""
-        state, kernels, (drafts, counts) = self._state, step.kernels, speculation
-        (rows, draft_count), positions = drafts.shape, request.logits.shape[0]
+    ) -> _Staged:
+        state, (rows, draft_count) = self._state, drafts.shape
+        positions = rows if kind is PEEK else rows * (draft_count + 1)
         widths = (len(FIELD), STAGED_SLOT.value, 1, 1)
         memory = state.header.new_empty(positions * sum(widths))
         *wide, narrow = memory.split_with_sizes([positions * width for width in widths])
-        (headers, slots, drawn), failures = map(address, wide), address(narrow.view(torch.int32))
-        first = address(drafts) if draft_count else headers
-        staging = (first, draft_count, headers, slots, failures, drawn)
-        rooms = (address(state.header), address(state.history), state.history.stride(0))
-        heard, unheard = address(self._alarm), address(self._alarm[1:])
-        tables = (*rooms, address(state.status), heard, self._fill_token, 0)  # Nothing is recorded.
-        chosen = step.no_slots if request.slots is None else (address(request.slots), rows)
-        tokens, peeking = address(request.tokens), counts is None
-        ending = tables if peeking else (*rooms, failures, unheard, self._fill_token, 0)
-        outputs = (tokens if peeking else drawn, 1, *step.no_logprobs)
+        (headers, places, drawn), failures = map(address, wide), address(narrow.view(torch.int32))
+        staging = (address(drafts), draft_count, headers, places, failures, drawn)
+        sizes = (state.rows, state.vocab_size, int(kind is PEEK))
+        step.kernels.stage_drafts.launch(rows, stream, staging, step.tables, *slots, *sizes)
+        tables = step.tables
+        if kind is VERIFY:  # No position is recorded, and none fails its row, until it is reached.
+            tables = (*tables[:3], failures, address(self._alarm[1:]), self._fill_token, 0)
+            outputs = (drawn, 1, *step.no_logprobs, *step.no_ids)
+        return _Staged(memory, staging, (places, -1), headers, tables, outputs)
 
-        sizes = (state.rows, state.vocab_size)
-        kernels.stage_drafts.launch(rows, stream, staging, tables, *chosen, *sizes, int(peeking))
-        inputs = (*masks, slots, -1)
-        step.prepare.run(batch, inputs, headers, *step.prepare.arguments[1:], stream=stream)
-        step.scan.run(batch, *step.scan.arguments, stream=stream)
-        step.finish.run(batch, outputs, ending, *step.finish.arguments[1:], stream=stream)
-        if step.wide is not None:
-            split, finish = step.wide
-            split.run(batch, *split.arguments, stream=stream)
-            finish.run(batch, outputs, ending, *finish.arguments[1:], stream=stream)
-        if not peeking:
-            kernels.record_verified.launch(rows, stream, staging, tables, tokens, address(counts))
-
-    def _report(self, report: Report, step: _Step, batch: tuple[object, ...], stream: int) -> None:
-        (rows, top), tiles, mode = report.top_tokens.shape, self._scan_tiles(), int(report.mode)
-        tops = (report.top_tokens, report.top_logprobs)
-        places = tuple(map(address, tops)) if top else (step.no_tokens[0], address(report.entropy))
-        outputs = (mode, address(report.logprobs), address(report.entropy), *places, top)
+    def _report(
+        self, report: Report, rows: int, step: _Step, batch: _Arguments, stream: int
+    ) -> None:
+        tiles, mode = self._scan_tiles(), int(report.code)
+        logprobs, entropy, *tops = map(address, report.figures)
+        outputs = (mode, logprobs, entropy, *(tops if report.top else (step.headers, entropy)))
         step.kernels.survey.launch(rows * tiles, stream, batch, mode, tiles)
-        step.kernels.describe.launch(rows, stream, batch, outputs, tiles, self._fill_token)
+        step.kernels.describe.launch(
+            rows, stream, batch, (*outputs, report.top), tiles, self._fill_token
+        )
 
     def _plan_anew(self, shape: _Shape, stream: int) -> _Step:
         state, size = self._state, self._scratch_size(shape.rows)
@@ -206,13 +203,11 @@ class TritonBackend:
         kernels = variant(shape.dtype, aligned, self._tiles, self._index)
         headers, histories = address(state.header), address(state.history)
         history_stride, scan_tiles = state.history.stride(0), self._scan_tiles()
-        tables = (headers, histories, history_stride)
-        failures = (address(state.status), address(self._alarm))
-        ending = (*tables, *failures, self._fill_token, int(shape.record))
+        failures = (address(state.status), address(self._alarm), self._fill_token)
         # Bound even if unused, so that neither new parameters nor a capture compile anything.
         wide_launches = (
             _bind(kernels.split, rows * self._tiles.parts, sizes.part_room),
-            _bind(kernels.finish_wide, rows, ending, sizes.part_room),
+            _bind(kernels.finish_wide, rows, sizes.part_room),
         )
         return _Step(
             kernels,
@@ -220,20 +215,23 @@ class TritonBackend:
             # An absent tensor is never read, but its place needs a pointer of the right type.
             no_bitmask=(histories, 0, -1),
             no_slots=(headers, 0),
-            no_tokens=(headers, -1),
+            no_ids=(headers, -1),
             no_logprobs=(histories, -1),
+            headers=headers,
+            tables=(headers, histories, history_stride, *failures, int(shape.kind < PEEK)),
             prepare=_bind(
                 kernels.prepare,
                 rows,
-                *tables,
+                histories,
+                history_stride,
                 address(state.entries),
                 state.entries.stride(0),
                 address(state.permitted),
                 state.rows,
-                history_stride - 1 if shape.record else _NO_LIMIT,
+                _NO_LIMIT if shape.kind is PROBABILITIES else history_stride - 1,
             ),
             scan=_bind(kernels.scan, rows * scan_tiles, scan_tiles),
-            finish=_bind(kernels.finish, rows, ending, sizes.part_room),
+            finish=_bind(kernels.finish, rows, sizes.part_room),
             wide=wide_launches if wide else None,
         )
 

@@ -1,4 +1,4 @@
-"""The launches before and after a step's own that make it a `peek` or a `verify`.
+"""The launches before and after a step's own that take in its drafts.
 
 Each position of a row is drawn as a row of its own, all at once, and none is recorded. The drafts
 lie past the end of the row's history, where each position's staged header takes in those before it.
@@ -98,12 +98,15 @@ def record_verified(
     tables: tl.tuple,
     out: tl.tensor,
     counts: tl.tensor,
+    workspace: tl.tensor,
+    row_size: tl.tensor,
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One program per row: records its tokens up to the first miss or failure.
 
-    `out` is int64 [rows, n + 1], and `counts` int64 [rows].
+    `out` is int64 [rows, n + 1], and `counts` int64 [rows]. The later positions are marked as
+    skipped in their plans, for a report to read.
     """
     follow_previous_launch(OVERLAP)
     drafts, draft_count, staged_headers, staged_slots, failures, drawn = staging
@@ -132,6 +135,8 @@ def record_verified(
         padded = tl.where(places < count, tokens, fill_token)
         tl.store(out + first + places, padded, mask=places <= draft_count)
         tl.store(histories + state_row * history_stride + length + places, tokens, places < count)
+        plans = (workspace + (first + places) * row_size).to(tl.pointer_type(tl.int64))
+        tl.store(plans + field("outcome"), SKIP, mask=(places > last) & (places <= draft_count))
     tl.store(counts + index, count)
     if code != 0:
         fail(status + state_row, alarm, code)

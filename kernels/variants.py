@@ -45,17 +45,18 @@ _INT32 = (
     "slot_count",
     "vocab_size",
     "peeking",
+    "row_size",
 )
 _ARGUMENTS: dict[str, Argument | list[Argument]] = {
     **dict.fromkeys(_INT32, Argument("i32")),
-    **dict.fromkeys(("histories", "entry_table", "permitted"), Argument("*i32")),
+    **dict.fromkeys(("histories", "entry_table", "permitted", "workspace"), Argument("*i32")),
     **dict.fromkeys(("headers", "slots", "out", "counts"), Argument("*i64")),
     "distribution": Argument("*fp32"),
     # As `prepare`, `outcome.deliver`, `describe` and `stage_drafts` unpack them.
     "inputs": [Argument(each) for each in ("*i32", "i64", "i32", "*i64", "i32")],
     "tables": [Argument(each) for each in ("*i64", "*i32", "i32", "*i32", "*i32", "i32", "i32")],
     "report": [Argument(each) for each in ("i32", "*fp32", "*fp32", "*i64", "*fp32", "i32")],
-    "outputs": [Argument(each) for each in ("*i64", "i64", "*fp32", "i64")],
+    "outputs": [Argument(each) for each in ("*i64", "i64", "*fp32", "i64", "*i64", "i64")],
     "staging": [Argument(each) for each in ("*i64", "i32", "*i64", "*i64", "*i32", "*i64")],
 }
 

@@ -65,6 +65,7 @@ class Declaration(NamedTuple):
     places: tuple[Place, ...]
     ids: Callable[[Any], Iterable[int]] | None
     option: Option | None
+    keeps_bound: bool
 
 
 def parameter(
@@ -73,9 +74,16 @@ def parameter(
     *places: Place,
     ids: Callable[[Any], Iterable[int]] | None = None,
     option: Option | None = None,
+    keeps_bound: bool = False,
 ) -> Any:
-    """A dataclass field. `ids` lists the token ids in a value, to be held to the vocabulary."""
-    declaration = Declaration(default, check, places, ids, option)
+    """A dataclass field. `ids` lists the token ids in a value, to be held to the vocabulary.
+
+    An output head gives a step upper bounds in place of the logits that top-k or min-p must cut.
+    `keeps_bound` says that the stage does no harm there: before those filters it never scores a
+    higher logit lower, and reads no other token's logit. A row that uses a stage without it gets
+    every logit computed.
+    """
+    declaration = Declaration(default, check, places, ids, option, keeps_bound)
     return dataclasses.field(default=default, metadata={"declaration": declaration})
 
 

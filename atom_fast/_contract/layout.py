@@ -34,6 +34,7 @@ HEADER = np.dtype(
         ("seed", "u8"),
         ("stream", "i8"),
         ("has_permitted", "i8"),  # whether the fixed mask forbids anything
+        ("needs_all_logits", "i8"),  # whether it uses a stage that an output head's bound fails
         *((name, field.type) for name, field in _FIELDS.items()),
         *((run.end, "i8") for run in _RUNS),
     ]
@@ -58,6 +59,11 @@ def pack(params: SamplingParams, vocab_size: int) -> PackedParams:
     header = np.zeros(1, HEADER)
     for name, field in _FIELDS.items():
         header[name] = field.pack(params, vocab_size) if field.pack else _own_value(params, name)
+
+    header["needs_all_logits"] = any(
+        not declared.keeps_bound and getattr(params, name) != declared.default
+        for name, declared in DECLARATIONS.items()
+    )
 
     entries: list[tuple[int, int]] = []
     for run in _RUNS:

@@ -257,6 +257,7 @@ class SamplingParams(PickledByName):
         _tokens_by_step,
         Entries(1, "forced_end", lambda params: params.forced),
         ids=lambda forced: (token for _, token in forced),
+        keeps_bound=True,
     )
     logit_bias: Converted[
         Mapping[int, float] | Iterable[tuple[int, float]], tuple[tuple[int, float], ...]
@@ -266,39 +267,47 @@ class SamplingParams(PickledByName):
         Entries(0, "bias_end", _finite_biases),
         Forbids(lambda params: [t for t, bias in params.logit_bias if bias == -math.inf]),
         ids=lambda biases: (token for token, _ in biases[-1:]),
+        keeps_bound=True,
     )
-    repetition_penalty: float = parameter(1.0, _above_zero, Field("f8"), option=Option())
-    frequency_penalty: float = parameter(0.0, real, Field("f8"), option=Option())
-    presence_penalty: float = parameter(0.0, real, Field("f8"), option=Option())
+    repetition_penalty: float = parameter(
+        1.0, _above_zero, Field("f8"), option=Option(), keeps_bound=True
+    )
+    frequency_penalty: float = parameter(0.0, real, Field("f8"), option=Option(), keeps_bound=True)
+    presence_penalty: float = parameter(0.0, real, Field("f8"), option=Option(), keeps_bound=True)
     penalty_window: int = parameter(
         0,
         _count,
         Field("i8", _penalized_tokens),
         option=Option("The last tokens that penalties see. 0 is all."),
+        keeps_bound=True,
     )
     mask_ranges: Converted[Iterable[tuple[int, int]], _Pairs] = parameter(
         (),
         _ranges,
         ForbidsRanges(lambda params: params.mask_ranges),
         ids=partial(map, operator.itemgetter(1)),
+        keeps_bound=True,
     )
     allowed_tokens: Converted[Iterable[int] | None, tuple[int, ...] | None] = parameter(
         None,
         _allowed,
         Permits(lambda params: params.allowed_tokens),
         ids=lambda tokens: tokens[-1:] if tokens else (),
+        keeps_bound=True,
     )
     ban_window: int = parameter(
         0,
         _count,
         Field("i8", lambda params, _: min(params.ban_window, MAX_HISTORY)),
         option=Option("Forbids this many of the last tokens."),
+        keeps_bound=True,
     )
     no_repeat_ngram: int = parameter(
         0,
         partial(integer, low=0, high=MAX_PHRASE),
         Field("i8"),
         option=Option("Forbids repeats of this many tokens."),
+        keeps_bound=True,
     )
     bad_words: Converted[Iterable[Sequence[int]], tuple[tuple[int, ...], ...]] = parameter(
         (),
@@ -309,6 +318,7 @@ class SamplingParams(PickledByName):
             "i8", lambda params, _: max(map(len, params.bad_words), default=0), "longest_bad_word"
         ),
         ids=itertools.chain.from_iterable,
+        keeps_bound=True,
     )
     stop_tokens: Converted[Iterable[int], tuple[int, ...]] = parameter(
         (),
@@ -318,22 +328,39 @@ class SamplingParams(PickledByName):
         ),
         ids=iter,
         option=Option("An id. Repeatable.", int, "--stop-token"),
+        keeps_bound=True,
     )
     min_tokens: int = parameter(
-        0, _count, Field("i8"), option=Option("Forbids stopping before this many.")
+        0,
+        _count,
+        Field("i8"),
+        option=Option("Forbids stopping before this many."),
+        keeps_bound=True,
     )
     temperature: float = parameter(
-        1.0, non_negative, Field("f8", _scale, "scale"), option=Option("0 is greedy.")
+        1.0,
+        non_negative,
+        Field("f8", _scale, "scale"),
+        option=Option("0 is greedy."),
+        keeps_bound=True,
     )
     top_k: int = parameter(
-        0, partial(integer, low=-1), Field("i8", _top_k), option=Option("0 is off.")
+        0,
+        partial(integer, low=-1),
+        Field("i8", _top_k),
+        option=Option("0 is off."),
+        keeps_bound=True,
     )
     top_p: float = parameter(
-        1.0, _share_above_zero, Field("f8", _nucleus, "nucleus"), option=Option()
+        1.0, _share_above_zero, Field("f8", _nucleus, "nucleus"), option=Option(), keeps_bound=True
     )
-    min_p: float = parameter(0.0, _share, Field("f8", _min_gap, "min_gap"), option=Option())
+    min_p: float = parameter(
+        0.0, _share, Field("f8", _min_gap, "min_gap"), option=Option(), keeps_bound=True
+    )
     # Its place is the row's key, which `Sampler` resolves.
-    seed: int | None = parameter(None, _seed, option=Option("[default: random]", int))
+    seed: int | None = parameter(
+        None, _seed, option=Option("[default: random]", int), keeps_bound=True
+    )
     dialect: str = parameter(
         "transformers",
         _dialect,
@@ -343,6 +370,7 @@ class SamplingParams(PickledByName):
         Field("i8", lambda params, _: params.dialect == "vllm", "min_p_first"),
         Field("f8", _nucleus_scale, "nucleus_scale"),
         option=Option("transformers, vllm or llama.cpp."),
+        keeps_bound=True,
     )
 
     @classmethod

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,18 @@ from numpy.typing import NDArray
 
 MAX_TOP = 1024
 MAX_DRAFTS = 1024
+
+
+class Kind(enum.IntEnum):
+    """What a row does. The first two record their tokens."""
+
+    STEP = 0  # draws one token
+    VERIFY = 1  # draws one at each position, up to the first that is not its draft
+    PEEK = 2  # draws one as if it had accepted its drafts, up to their first -1
+    PROBABILITIES = 3  # draws none, and gives the distribution
+
+
+STEP, VERIFY, PEEK, PROBABILITIES = Kind
 
 
 class Mode(enum.IntEnum):
@@ -20,37 +32,49 @@ class Mode(enum.IntEnum):
     PROCESSED = 2  # what the row draws from
 
 
-class Report(NamedTuple):
-    """Contiguous outputs that describe each row's distribution, in nats.
+MODES = {mode.name.lower(): mode for mode in Mode}
 
-    Places past the support hold the fill token and -inf. A skipped row has no support, and a
-    log-probability and an entropy of 0. A failed row has fill tokens and NaN throughout, and so
-    has a raw or scaled row with a NaN, a +inf or nothing but -inf among its logits.
+
+@dataclass(slots=True)
+class Report:
+    """Describes the distribution at each position, in nats.
+
+    Places past the support hold the fill token and -inf. A position that is skipped or not reached
+    has no support, and a log-probability and an entropy of 0. A failed one has fill tokens and NaN
+    throughout, and so has a raw or scaled one with a NaN, a +inf or nothing but -inf as logits.
     """
 
-    mode: Mode
-    logprobs: torch.Tensor  # float32 [n], of the drawn token
-    entropy: torch.Tensor  # float32 [n]
-    top_tokens: torch.Tensor  # int64 [n, top], best first, for a top of 0 to MAX_TOP
-    top_logprobs: torch.Tensor  # float32 [n, top]
+    mode: str
+    top: int
+    # The token's log-probability and the entropy, float32 [positions]. Then the likeliest tokens,
+    # int64 [positions, top], and their log-probabilities. A backend gets them contiguous.
+    figures: tuple[torch.Tensor, ...] = ()
+
+    @property
+    def code(self) -> Mode:
+        return MODES[self.mode]
 
 
 @dataclass(slots=True)
 class Request:
-    """Checked tensors on the tables' device, for n >= 1 rows of logits.
+    """One call. A backend gets it checked, with n >= 1 rows and every output that its kind has.
 
-    It asks for `tokens` or for `probabilities`. A row that fails sets its status. Such a row and a
-    skipped one give the fill token, with a log-probability of NaN and of 0.
+    `[positions]` is `[n, d + 1]` for VERIFY, and otherwise `[n]`. A row that fails sets its status.
+    A position that failed gives the fill token and a log-probability of NaN, and one that is
+    skipped or not reached gives the fill token and 0.
     """
 
-    logits: torch.Tensor  # [n, vocab], with any strides
-    bitmask: torch.Tensor | None = None  # int32 [n, words], each row contiguous
+    logits: torch.Tensor  # [positions, vocab], with any strides
+    bitmask: torch.Tensor | None = None  # int32 [positions, words], the last dimension contiguous
     slots: torch.Tensor | None = None  # int64 [n], contiguous
-    tokens: torch.Tensor | None = None  # int64 [n], with any stride
-    logprobs: torch.Tensor | None = None  # float32 [n], with any stride; needs `tokens`
+    tokens: torch.Tensor | None = None  # int64 [positions]; contiguous for VERIFY
+    logprobs: torch.Tensor | None = None  # float32 [n], with any stride; optional, for a bare STEP
+    kind: Kind = STEP
+    drafts: torch.Tensor | None = None  # int64 [n, d], contiguous, or None where d is 0
+    report: Report | None = None
+    head: Any = None  # An `OutputHead`. The caller then gives hidden states in place of `logits`.
+    counts: torch.Tensor | None = None  # int64 [n], contiguous: the tokens that VERIFY recorded
     probabilities: torch.Tensor | None = None  # float32 [n, vocab], contiguous
-    record: bool = False  # Whether each row appends its token. If not, the rows stay as they are.
-    report: Report | None = None  # needs `tokens`, and goes without `logprobs`
 
 
 class Tables(Protocol):
@@ -74,16 +98,3 @@ class Tables(Protocol):
 class Backend(Protocol):
     def run(self, request: Request) -> bool:
         """Fills the request's outputs. Returns False only if no row failed."""
-
-    def peek(self, request: Request, after: torch.Tensor) -> bool:
-        """Draws `tokens` as if each row had first accepted its part of `after`, and records none.
-
-        `after` is contiguous int64 [n, 0 to MAX_DRAFTS], and a row of it ends at its first -1.
-        """
-
-    def verify(self, request: Request, drafts: torch.Tensor, counts: torch.Tensor) -> bool:
-        """Steps each row until a token is not its draft, and writes how many tokens it recorded.
-
-        `drafts` is like `after`, with d columns. Here the request's logits, bitmask and tokens have
-        a second dimension of d + 1 positions. The tokens and `counts`, int64 [n], are contiguous.
-        """

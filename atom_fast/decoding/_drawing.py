@@ -10,9 +10,7 @@ import torch
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._output import Drawn, Output
-from atom_fast.sampling import OutputHead, Sampler, SamplingError, SamplingParams, screened_logits
-
-_GREEDY = SamplingParams(temperature=0, seed=0)
+from atom_fast.sampling import Draws, OutputHead, Sampler, SamplingError, SamplingParams
 
 
 class Settings(NamedTuple):
@@ -67,19 +65,21 @@ class Drawing:
         on_device = None if masks is None else masks.to(self._device)
         slots, causes = self._slots_of(rows, broken), {}
         padded = self._padded(drafts, logits.shape[1] - 1)
-        if head is not None and self._settings.top is None:
-            logits = screened_logits(self._sampler, logits, head, on_device, slots, padded)
-        elif head is not None:  # A log-probability depends on every logit.
-            logits = head.logits(logits.flatten(0, 1)).reshape(*logits.shape[:2], self.width)
+        call, draws, top = (logits, padded, on_device), None, self._settings.top
         try:
-            tokens, counts = self._sampler.verify(logits, padded, on_device, slots=slots)
+            if top is None:
+                tokens, counts = self._sampler.verify(*call, slots=slots, head=head)
+            else:
+                draws, counts = self._sampler.verify_with_logprobs(
+                    *call, slots=slots, top=top, head=head
+                )
+                tokens = draws.tokens
         except SamplingError as error:
             if error.verified is None:
                 raise
-            (tokens, counts), causes = error.verified, error.causes
-        new = [each[:count] for each, count in zip(tokens.tolist(), counts.tolist(), strict=True)]
+            (tokens, counts), draws, causes = error.verified, error.draws, error.causes
         outcomes = []
-        for index, (row, drawn) in enumerate(zip(rows, self._drawn(logits, new), strict=True)):
+        for index, (row, drawn) in enumerate(zip(rows, _drawn(tokens, counts, draws), strict=True)):
             failure = None
             if cause := causes.get(self._slots[row]):
                 mask = None if masks is None else masks[index, len(drawn)]
@@ -106,10 +106,8 @@ class Drawing:
         if head is None:
             spare = self.width - logits.shape[1]  # Models of one family may pad heads unequally.
             logits = torch.nn.functional.pad(logits.to(self._device), (0, spare), value=-math.inf)
-        else:
-            logits = screened_logits(self._sampler, logits, head, masks, slots, after)
         try:
-            tokens = self._sampler.peek(logits, masks, after=after, slots=slots).tolist()
+            tokens = self._sampler.peek(logits, masks, after=after, slots=slots, head=head).tolist()
         except SamplingError:
             return [-1] * len(rows)  # A draft's failure is not the row's.
         return [-1 if row in broken else token for row, token in zip(rows, tokens, strict=True)]
@@ -135,28 +133,6 @@ class Drawing:
                         broken[row] = error
         return masks, drafts, broken
 
-    def _drawn(self, logits: torch.Tensor, new: list[list[int]]) -> list[list[Drawn]]:
-        top = self._settings.top
-        places = [(row, *each) for row, tokens in enumerate(new) for each in enumerate(tokens)]
-        if top is None or not places:
-            return [list(map(Drawn, tokens)) for tokens in new]
-        rows, positions, tokens = map(list, zip(*places, strict=True))
-        logits = logits[rows, positions]
-        greedy = Sampler(_GREEDY, self.width, rows=len(rows), device=self._device, strict=False)
-        best = greedy.step_with_logprobs(logits, top=top)
-        each = range(len(rows))
-        gaps = logits[each, tokens].float() - logits[each, best.tokens].float()
-        drawn: list[list[Drawn]] = [[] for _ in new]
-        figures = (gaps + best.logprobs, best.top_tokens, best.top_logprobs)
-        for row, token, logprob, ids, values in zip(
-            rows, tokens, *(figure.tolist() for figure in figures), strict=True
-        ):
-            listed = {
-                id_: value for id_, value in zip(ids, values, strict=True) if value > -math.inf
-            }
-            drawn[row].append(Drawn(token, listed.get(token, logprob), listed))
-        return drawn
-
     def _slots_of(self, rows: list[Output], skipped: dict[Output, GrammarError]) -> torch.Tensor:
         slots = [-1 if row in skipped else self._slots[row] for row in rows]
         return torch.tensor(slots, device=self._device)
@@ -178,3 +154,19 @@ class Drawing:
             return dataclasses.replace(params, min_tokens=0)
         stops = {*params.stop_tokens, *(token for token in row.ends if 0 <= token < self.width)}
         return dataclasses.replace(params, stop_tokens=sorted(stops))
+
+
+def _drawn(tokens: torch.Tensor, counts: torch.Tensor, draws: Draws | None) -> list[list[Drawn]]:
+    """What each row recorded."""
+    fields = [tokens] if draws is None else [tokens, draws.logprobs, *draws[3:]]
+    rows = zip(counts.tolist(), *(field.tolist() for field in fields), strict=True)
+    return [list(map(_as_drawn, *(each[:count] for each in row))) for count, *row in rows]
+
+
+def _as_drawn(
+    token: int, logprob: float | None = None, ids: Sequence[int] = (), values: Sequence[float] = ()
+) -> Drawn:
+    if logprob is None:
+        return Drawn(token)
+    listed = {id_: value for id_, value in zip(ids, values, strict=True) if value > -math.inf}
+    return Drawn(token, logprob, listed)

@@ -1,4 +1,4 @@
-"""Checks of what a `Sampler` is given. Most run on every step, so the good case is kept short."""
+"""Checks of the token ids and the slots that a `Sampler` is given."""
 
 import array
 import contextlib
@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast._base.arguments import integer, iterable, known_length
-from atom_fast._base.bitmask import words_for
 from atom_fast._base.tensors import check_tensor
-from atom_fast._contract.params import MAX_HISTORY, MAX_VOCAB
+from atom_fast._contract.params import MAX_HISTORY
 
 NO_TOKENS = np.zeros(0, np.int32)
 
@@ -25,13 +24,6 @@ INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 def refuse_rows(name: str, found: int, rows: int) -> NoReturn:
     raise ValueError(f"{name} must have {rows} rows, not {found}")
-
-
-def checked_bitmask(bitmask: torch.Tensor, rows: int, device: torch.device) -> torch.Tensor:
-    found = check_tensor("bitmask", bitmask, (torch.int32,), 2, device)[0]
-    if found != rows:
-        refuse_rows("bitmask", found, rows)
-    return bitmask if bitmask.stride()[1] == 1 else bitmask[:, : words_for(MAX_VOCAB)].contiguous()
 
 
 def count_indices(name: str, values: Any, device: torch.device) -> int:
@@ -45,8 +37,18 @@ def checked_indices(name: str, values: Any, rows: int, device: torch.device) -> 
     return values.long().contiguous()  # type: ignore[no-any-return]
 
 
-def check_host_slots(slots: list[int], state_rows: int) -> None:
-    """On a GPU the kernels make these checks, and report through the status."""
+def checked_slots(
+    slots: Any, rows: int, device: torch.device, state_rows: int, on_host: bool
+) -> torch.Tensor:
+    """Off the host, the kernels check the values, and report through the status."""
+    checked = checked_indices("slots", slots, rows, device)
+    if on_host:
+        checked = checked.cpu()
+        _check_slots(checked.tolist(), state_rows)
+    return checked
+
+
+def _check_slots(slots: list[int], state_rows: int) -> None:
     named = set(slots) - {-1}
     in_range = not named or (min(named) >= 0 and max(named) < state_rows)
     if in_range and len(named) + slots.count(-1) == len(slots):
@@ -55,16 +57,6 @@ def check_host_slots(slots: list[int], state_rows: int) -> None:
         integer("a value in slots", slot, -1, state_rows - 1)
         if uses > 1 and slot >= 0:
             raise ValueError(f"slots names row {slot} more than once")
-
-
-def check_output(
-    name: str, output: torch.Tensor, dtype: torch.dtype, rows: int, device: torch.device
-) -> None:
-    found = check_tensor(name, output, (dtype,), 1, device)[0]
-    if found != rows:
-        refuse_rows(name, found, rows)
-    if rows > 1 and output.stride()[0] == 0:
-        raise ValueError(f"{name} is expanded: its rows share one element")
 
 
 def token_ids(

@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from atom_fast._contract.request import MAX_TOP
-from atom_fast.sampling._draws import Draws
+from atom_fast._contract.request import MAX_TOP, VERIFY, Kind, Report, Request
+from atom_fast.sampling._requests import add_outputs
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -31,104 +31,62 @@ def new_handle(sampler: object) -> torch.Tensor:
     return torch.full((), id(sampler), dtype=torch.int64, device="cpu")
 
 
-def fits_the_operation(logits: object, *others: object, dimensions: int = 2) -> bool:
+def serve_in_graph(sampler: Any, request: Request) -> Request:
+    """`Sampler._serve`, while torch.compile traces it."""
+    if not _fits_the_operation(request):
+        served: Request = torch.compiler.disable(sampler._serve)(request)  # type: ignore[no-untyped-call]
+        return served
+    logits, report = request.logits, request.report
+    add_outputs(request, logits.shape[0], lambda *sizes: logits.new_empty(sizes, dtype=torch.int64))
+    inputs = logits.detach(), request.bitmask, request.slots, request.drafts
+    outputs = request.tokens, request.logprobs, request.counts
+    figures = ("", 0, []) if report is None else (report.mode, report.top, list(report.figures))
+    sampler_step(sampler._handle, request.kind.value, *inputs, *outputs, *figures)
+    return request
+
+
+def _fits_the_operation(request: Request) -> bool:
     """What does not is left to an eager step, whose checks name the fault."""
-    are_tensors = all(each is None or isinstance(each, torch.Tensor) for each in others)
-    return are_tensors and isinstance(logits, torch.Tensor) and logits.ndim == dimensions
+    logits, report = request.logits, request.report
+    optional = request.bitmask, request.slots, request.drafts, request.tokens, request.logprobs
+    tensors = [logits, *(each for each in optional if each is not None)]
+    if report is not None:
+        tensors += report.figures
+        is_count = type(report.top) is int and 0 <= report.top <= MAX_TOP
+        if not (is_count and isinstance(report.mode, str)):
+            return False
+    are_tensors = all(isinstance(each, torch.Tensor) for each in tensors)
+    dimensions = 3 if request.kind is VERIFY else 2
+    return are_tensors and logits.ndim == dimensions and request.head is None
 
 
 # A CUDA graph that Inductor recorded for one sampler would step that one for any handle.
 @torch.library.custom_op(
     "atom_fast::sampler_step",
-    mutates_args=("handle", "out", "logprobs_out"),
+    mutates_args=("handle", "tokens", "logprobs", "counts", "figures"),
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 def sampler_step(
     handle: torch.Tensor,
+    kind: int,
     logits: torch.Tensor,
     bitmask: torch.Tensor | None,
     slots: torch.Tensor | None,
-    out: torch.Tensor,
-    logprobs_out: torch.Tensor | None,
-) -> None:
-    # Not through `self.step`, where a subclass's additions would run a second time.
-    _SAMPLERS[int(handle)]._eager_step(
-        logits, bitmask, slots=slots, out=out, logprobs_out=logprobs_out
-    )
-
-
-def fits_the_report(top: object, mode: object, out: object) -> bool:
-    is_whole = isinstance(out, Draws) and all(isinstance(each, torch.Tensor) for each in out)
-    is_count = type(top) is int and 0 <= top <= MAX_TOP
-    return is_count and isinstance(mode, str) and (out is None or is_whole)
-
-
-@torch.library.custom_op(
-    "atom_fast::sampler_step_with_logprobs",
-    mutates_args=("handle", *Draws._fields),
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
-def sampler_step_with_logprobs(
-    handle: torch.Tensor,
-    logits: torch.Tensor,
-    bitmask: torch.Tensor | None,
-    slots: torch.Tensor | None,
-    top: int,
-    mode_name: str,  # torch's functionalisation has a `mode` of its own.
+    drafts: torch.Tensor | None,
     tokens: torch.Tensor,
-    logprobs: torch.Tensor,
-    entropy: torch.Tensor,
-    top_tokens: torch.Tensor,
-    top_logprobs: torch.Tensor,
+    logprobs: torch.Tensor | None,
+    counts: torch.Tensor | None,
+    mode_name: str,  # torch's functionalisation has a `mode` of its own.
+    top: int,
+    figures: list[torch.Tensor],
 ) -> None:
-    out = Draws(tokens, logprobs, entropy, top_tokens, top_logprobs)
-    _SAMPLERS[int(handle)]._eager_step_with_logprobs(
-        logits, bitmask, slots=slots, top=top, mode=mode_name, out=out
-    )
-
-
-@torch.library.custom_op(
-    "atom_fast::sampler_peek", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def sampler_peek(
-    handle: torch.Tensor,
-    logits: torch.Tensor,
-    bitmask: torch.Tensor | None,
-    after: torch.Tensor | None,
-    slots: torch.Tensor | None,
-) -> torch.Tensor:
-    sampler = _SAMPLERS[int(handle)]
-    tokens: torch.Tensor = sampler._eager_peek(logits, bitmask, after=after, slots=slots)
-    return tokens
-
-
-@sampler_peek.register_fake
-def _(handle: torch.Tensor, logits: torch.Tensor, *others: object) -> torch.Tensor:
-    return logits.new_empty(logits.shape[0], dtype=torch.int64)
-
-
-@torch.library.custom_op(
-    "atom_fast::sampler_verify", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def sampler_verify(
-    handle: torch.Tensor,
-    logits: torch.Tensor,
-    drafts: torch.Tensor,
-    bitmask: torch.Tensor | None,
-    slots: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    tokens, counts = _SAMPLERS[int(handle)]._eager_verify(logits, drafts, bitmask, slots=slots)
-    return tokens, counts
-
-
-@sampler_verify.register_fake
-def _(handle: torch.Tensor, logits: torch.Tensor, *others: object) -> tuple[torch.Tensor, ...]:
-    tokens = logits.new_empty(logits.shape[:2], dtype=torch.int64)
-    return tokens, tokens.new_empty(logits.shape[0])
+    report = Report(mode_name, top, tuple(figures)) if figures else None
+    request = Request(logits, bitmask, slots, tokens, logprobs, Kind(kind), drafts, report)
+    request.counts = counts
+    _SAMPLERS[int(handle)]._serve(request)
 
 
 @sampler_step.register_fake
-@sampler_step_with_logprobs.register_fake
 def _(*arguments: object) -> None:
     """It makes no tensor, and its arguments are checked when it runs."""
 

@@ -9,8 +9,8 @@ from atom_fast._base.errors import Status as Status
 from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledError
 from atom_fast._base.workers import SentAsCopy
-from atom_fast.sampling._draws import Draws
-from atom_fast.sampling._speculation import Verified
+from atom_fast._contract.request import Request
+from atom_fast.sampling._draws import Draws, Verified
 
 _CAUSES = {
     Status.NO_ALLOWED_TOKEN: "no allowed token: every one is masked or has a score of -inf",
@@ -27,8 +27,8 @@ class SamplingError(PickledError, SentAsCopy):
     Attributes:
         causes: state row -> what went wrong there.
         tokens: from a strict step, every row's token, with `fill_token` for those that failed.
-        draws: from a strict `step_with_logprobs`, what it would have returned. Otherwise None.
-        verified: from a strict `verify`, what it would have returned. Otherwise None.
+        draws: from a strict call with log-probabilities, all its figures. Otherwise None.
+        verified: from a strict call that verifies, its tokens and counts. Otherwise None.
         completions: from `generate`, what every row made. Otherwise None.
     """
 
@@ -47,9 +47,7 @@ class SamplingError(PickledError, SentAsCopy):
         self.tokens = tokens
 
 
-def error_from_status(
-    status: Sequence[int], tokens: torch.Tensor | None, result: Draws | Verified | None = None
-) -> SamplingError:
+def error_from_status(status: Sequence[int], request: Request | None) -> SamplingError:
     """`status` has a code for each row, then one for a bad slot or a row since replaced."""
     *codes, rowless = status
     causes = {row: _CAUSES[Status(code)] for row, code in enumerate(codes) if code}
@@ -58,9 +56,11 @@ def error_from_status(
         parts.append(f"slots held a value outside -1 to {len(codes) - 1}")
     elif rowless:
         parts.append(f"a row that has since been replaced: {_CAUSES[Status(rowless)]}")
-    error = SamplingError("; ".join(parts), causes, tokens)
-    if isinstance(result, Draws):
-        error.draws = result
-    elif result is not None:
-        error.verified = result
+    error = SamplingError("; ".join(parts), causes)
+    if request is not None and request.tokens is not None:
+        error.tokens = request.tokens
+        if request.report is not None:
+            error.draws = Draws(request.tokens, *request.report.figures)
+        if request.counts is not None:
+            error.verified = Verified(request.tokens, request.counts)
     return error

@@ -127,7 +127,7 @@ class RowState:
     def make_room(self, tokens: int = 1) -> None:
         """Call before each launch that may add so many tokens to a row."""
         if self._is_cuda:
-            self.pin_if_capturing()
+            self._pin_if_capturing()
         if self.max_history is None:
             longest = self._bound.advance(self.header, tokens)
             if longest + self._spare > self.history_capacity:
@@ -135,12 +135,12 @@ class RowState:
 
     def lend_room(self, tokens: int) -> None:
         """Call before a launch that needs room for so many tokens past a row's end, unrecorded."""
-        self.pin_if_capturing()
+        self._pin_if_capturing()
         longest = self._bound.longest + tokens
         if self.max_history is None and longest > self.history_capacity:
             self._grow_history(longest)
 
-    def pin_if_capturing(self) -> None:
+    def _pin_if_capturing(self) -> None:
         """A graph holds the tables' addresses, so from then on their sizes are the limits."""
         may_move = self.max_history is None or self.max_entries is None
         if may_move and self._is_cuda and torch.cuda.is_current_stream_capturing():

@@ -17,43 +17,26 @@ from atom_fast._base.arguments import (
     optional_flag,
 )
 from atom_fast._base.pickles import PickledByName
-from atom_fast._base.tensors import LOGIT_TYPES, check_tensor, resolve_device
+from atom_fast._base.tensors import resolve_device
 from atom_fast._contract.layout import pack
 from atom_fast._contract.params import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB, checked_params
 from atom_fast._contract.params import SamplingParams as SamplingParams
-from atom_fast._contract.request import MAX_TOP, Report, Request
+from atom_fast._contract.request import PEEK, PROBABILITIES, VERIFY, Report, Request
 from atom_fast.kernels.backends import choose_backend
 from atom_fast.sampling._alarm import Alarm
 from atom_fast.sampling._arguments import (
-    check_host_slots,
-    check_output,
-    checked_bitmask,
     checked_indices,
+    checked_slots,
     count_indices,
     refuse_rows,
     token_ids,
 )
-from atom_fast.sampling._backends import new_backend
-from atom_fast.sampling._compile import (
-    fits_the_operation,
-    fits_the_report,
-    new_handle,
-    outside_graphs,
-    sampler_peek,
-    sampler_step,
-    sampler_step_with_logprobs,
-    sampler_verify,
-)
-from atom_fast.sampling._draws import (
-    Draws,
-    check_draws,
-    checked_mode,
-    contiguous_stand_ins,
-    copy_draws,
-    new_draws,
-)
+from atom_fast.sampling._backends import ThroughCopies, new_backend
+from atom_fast.sampling._compile import new_handle, outside_graphs, serve_in_graph
+from atom_fast.sampling._draws import Draws, Verified
 from atom_fast.sampling._errors import error_from_status
 from atom_fast.sampling._head import OutputHead
+from atom_fast.sampling._requests import add_outputs, check_request
 from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._rows import (
     MAX_STREAM,
@@ -63,8 +46,7 @@ from atom_fast.sampling._rows import (
     resolve_seed,
     saved_state,
 )
-from atom_fast.sampling._screen import screened_logits
-from atom_fast.sampling._speculation import Verified, checked_after, checked_positions
+from atom_fast.sampling._screen import take_hidden, write_logits
 
 
 class Sampler(PickledByName):
@@ -159,32 +141,10 @@ class Sampler(PickledByName):
         Returns:
             int64 `[n]`: `out`, or a fresh tensor.
         """
-        if is_dynamo_compiling():
-            if not fits_the_operation(logits, bitmask, slots, out, logprobs_out):
-                return self._untraced_step(
-                    logits, bitmask, slots=slots, out=out, logprobs_out=logprobs_out
-                )
-            if out is None:
-                out = logits.new_empty(logits.shape[0], dtype=torch.int64)
-            sampler_step(self._handle, logits.detach(), bitmask, slots, out, logprobs_out)
-            return out
-
-        count, request = self._request(logits, bitmask, slots)
-        if out is None:
-            out = self._new_tokens(count)
-        else:
-            check_output("out", out, torch.int64, count, self._device)
-        if logprobs_out is not None:
-            check_output("logprobs_out", logprobs_out, torch.float32, count, self._device)
-        if count:
-            request.tokens, request.logprobs, request.record = out, logprobs_out, True
-            self._state.make_room()
-            if (self._backend.run(request) or self._loaded_failures) and self._strict:
-                self._check(out)
-        return out
-
-    _eager_step = step
-    _untraced_step = outside_graphs(step)
+        tokens: torch.Tensor = self._serve(
+            Request(logits, bitmask, slots, out, logprobs_out)
+        ).tokens
+        return tokens
 
     def step_with_logprobs(
         self,
@@ -195,6 +155,7 @@ class Sampler(PickledByName):
         top: int = 0,
         mode: str = "raw",
         out: Draws | None = None,
+        head: OutputHead | None = None,
     ) -> Draws:
         """Does what `step` does, and reports log-probabilities and entropy with the tokens.
 
@@ -207,44 +168,17 @@ class Sampler(PickledByName):
                 the same at the row's temperature (1 in place of 0), and "processed" what
                 `probabilities` gives.
             out: tensors to write to, with the shapes and types that this call returns.
+            head: with one, `logits` is hidden states, as for `step_from_hidden`.
 
         Returns:
             `out`, or fresh `Draws`.
         """
-        if is_dynamo_compiling():
-            if not (fits_the_operation(logits, bitmask, slots) and fits_the_report(top, mode, out)):
-                return self._untraced_step_with_logprobs(
-                    logits, bitmask, slots=slots, top=top, mode=mode, out=out
-                )
-            if out is None:
-                out = new_draws(logits, logits.shape[0], top)
-            sampler_step_with_logprobs(
-                self._handle, logits.detach(), bitmask, slots, top, mode, *out
-            )
-            return out
+        if out is not None and not isinstance(out, Draws):
+            raise TypeError(f"out must be a Draws, not {type(out).__name__}")
+        tokens, report = (out[0], Report(mode, top, out[1:])) if out else (None, Report(mode, top))
+        served = self._serve(Request(logits, bitmask, slots, tokens, report=report, head=head))
+        return out or Draws(served.tokens, *report.figures)
 
-        count, request = self._request(logits, bitmask, slots)
-        top, chosen = integer("top", top, 0, MAX_TOP), checked_mode(mode)
-        if out is None:
-            written = out = new_draws(logits, count, top)
-        else:
-            check_draws(out, count, top, self._device)
-            written = contiguous_stand_ins(out)
-        if count:
-            request.tokens, request.record = written.tokens, True
-            request.report = Report(chosen, *written[1:])
-            self._state.make_room()
-            may_have_failed = self._backend.run(request) or self._loaded_failures
-            if written is not out:
-                copy_draws(written, out)
-            if may_have_failed and self._strict:
-                self._check(out.tokens, out)
-        return out
-
-    _eager_step_with_logprobs = step_with_logprobs
-    _untraced_step_with_logprobs = outside_graphs(step_with_logprobs)
-
-    @outside_graphs
     def step_from_hidden(
         self,
         hidden: torch.Tensor,
@@ -261,8 +195,10 @@ class Sampler(PickledByName):
             head: has `vocab_size` tokens.
             bitmask: as for `step`, and so are `slots` and `out`.
         """
-        logits = screened_logits(self, hidden, head, bitmask, slots)
-        return self._eager_step(logits, bitmask, slots=slots, out=out)
+        if head is None:
+            raise TypeError("head must be an OutputHead, not NoneType")
+        tokens: torch.Tensor = self._serve(Request(hidden, bitmask, slots, out, head=head)).tokens
+        return tokens
 
     def peek(
         self,
@@ -271,6 +207,7 @@ class Sampler(PickledByName):
         *,
         after: torch.Tensor | None = None,
         slots: torch.Tensor | None = None,
+        head: OutputHead | None = None,
     ) -> torch.Tensor:
         """The tokens that `step` would give, as int64 `[rows]`. The rows do not move on.
 
@@ -278,26 +215,11 @@ class Sampler(PickledByName):
             logits: as for `step`, and so are `bitmask` and `slots`.
             after: integer `[rows, n]`, with n up to 1,024. Each row draws as if it had first
                 accepted these tokens, up to its first -1.
+            head: with one, `logits` is hidden states, as for `step_from_hidden`.
         """
-        if is_dynamo_compiling():
-            if not fits_the_operation(logits, bitmask, after, slots):
-                return self._untraced_peek(logits, bitmask, after=after, slots=slots)
-            tokens: torch.Tensor = sampler_peek(
-                self._handle, logits.detach(), bitmask, after, slots
-            )
-            return tokens
-
-        count, request = self._request(logits, bitmask, slots)
-        after = checked_after(after, request, on_host=self._slots_on_host)
-        tokens = request.tokens = self._new_tokens(count)
-        if count:
-            self._state.lend_room(after.shape[1] + 1)
-            if (self._backend.peek(request, after) or self._loaded_failures) and self._strict:
-                self._check(tokens)
+        request = Request(logits, bitmask, slots, kind=PEEK, drafts=after, head=head)
+        tokens: torch.Tensor = self._serve(request).tokens
         return tokens
-
-    _eager_peek = peek
-    _untraced_peek = outside_graphs(peek)
 
     def verify(
         self,
@@ -306,6 +228,7 @@ class Sampler(PickledByName):
         bitmask: torch.Tensor | None = None,
         *,
         slots: torch.Tensor | None = None,
+        head: OutputHead | None = None,
     ) -> Verified:
         """Steps each row through its positions, up to the first token that is not its draft.
 
@@ -316,28 +239,33 @@ class Sampler(PickledByName):
             drafts: integer `[rows, n]`, padded with -1, with n from 0 to 1,024.
             bitmask: int32 `[rows, n + 1, words]`.
             slots: as for `step`.
+            head: with one, `logits` is hidden states, as for `step_from_hidden`.
         """
-        if is_dynamo_compiling():
-            if drafts is None or not fits_the_operation(
-                logits, drafts, bitmask, slots, dimensions=3
-            ):
-                return self._untraced_verify(logits, drafts, bitmask, slots=slots)
-            return Verified(*sampler_verify(self._handle, logits.detach(), drafts, bitmask, slots))
+        served = self._serve(Request(logits, bitmask, slots, kind=VERIFY, drafts=drafts, head=head))
+        return Verified(served.tokens, served.counts)
 
-        logits, drafts, bitmask = checked_positions(logits, drafts, bitmask, self._device)
-        count, request = self._request(logits[:, 0], None, slots)
-        positions = logits.shape[1]
-        result = Verified(self._new_tokens(count, positions), self._new_tokens(count))
-        if count:
-            request.logits, request.bitmask, request.tokens = logits, bitmask, result.tokens
-            self._state.make_room(positions)
-            may_have_failed = self._backend.verify(request, drafts, result.counts)
-            if (may_have_failed or self._loaded_failures) and self._strict:
-                self._check(result.tokens, result)
-        return result
+    def verify_with_logprobs(
+        self,
+        logits: torch.Tensor,
+        drafts: torch.Tensor,
+        bitmask: torch.Tensor | None = None,
+        *,
+        slots: torch.Tensor | None = None,
+        top: int = 0,
+        mode: str = "raw",
+        head: OutputHead | None = None,
+    ) -> tuple[Draws, torch.Tensor]:
+        """Does what `verify` does, and reports on each position as `step_with_logprobs` does.
 
-    _eager_verify = verify
-    _untraced_verify = outside_graphs(verify)
+        Returns:
+            `Draws` with a second dimension of positions, and `verify`'s counts. A position that
+            is not reached has the figures of a skipped row.
+        """
+        report = Report(mode, top)
+        served = self._serve(
+            Request(logits, bitmask, slots, None, None, VERIFY, drafts, report, head)
+        )
+        return Draws(served.tokens, *report.figures), served.counts
 
     @outside_graphs
     def probabilities(
@@ -351,12 +279,9 @@ class Sampler(PickledByName):
 
         A failed or skipped row has all its mass on `fill_token`.
         """
-        count, request = self._request(logits, bitmask, slots)
-        request.probabilities = torch.empty(logits.shape, dtype=torch.float32, device=self._device)
-        self._state.pin_if_capturing()
-        if ((count and self._backend.run(request)) or self._loaded_failures) and self._strict:
-            self._check()
-        return request.probabilities
+        request = Request(logits, bitmask, slots, kind=PROBABILITIES)
+        probabilities: torch.Tensor = self._serve(request).probabilities
+        return probabilities
 
     @outside_graphs
     def reset(
@@ -401,15 +326,15 @@ class Sampler(PickledByName):
             listed = [integer("tokens", token, -(2**63)) for token in listed]
             tokens = torch.tensor(listed, dtype=torch.int64, device="cpu")
         if slots is not None:
-            slots = self._checked_slots(slots, len(tokens))
+            slots = checked_slots(slots, len(tokens), self._device, state.rows, self._slots_on_host)
         elif len(tokens) != state.rows:
             refuse_rows("tokens", len(tokens), state.rows)
         else:
             slots = torch.arange(state.rows, device=state.device)
         if tokens.is_cpu and slots.is_cpu:
             token_ids("tokens", tokens[slots >= 0], state.vocab_size)
-        if self._alarm:
-            self._heed(self._alarm)
+        if self._alarm and self._alarm.is_heard():
+            self._check()
         state.accept(tokens.to(state.device, non_blocking=True), slots)
         if self._alarm:
             self._alarm.follow(state.status)
@@ -491,50 +416,38 @@ class Sampler(PickledByName):
         Sampler.__init__(self, SamplingParams(seed=0), **saved["options"])
         self.load_state_dict(saved["state"])
 
-    def _request(
-        self, logits: torch.Tensor, bitmask: torch.Tensor | None, slots: torch.Tensor | None
-    ) -> tuple[int, Request]:
-        """The number of rows of logits, and the checked inputs with no output asked for yet."""
-        state = self._state
-        count, width = check_tensor("logits", logits, LOGIT_TYPES, 2, self._device)
-        if width != state.vocab_size:
-            raise ValueError(f"logits has {width} columns, but vocab_size is {state.vocab_size}")
-        if slots is not None:
-            slots = self._checked_slots(slots, count)
-        elif count != state.rows:
-            raise ValueError(
-                f"logits has {count} rows, but the sampler has {state.rows}: "
-                "pass slots to step some"
-            )
-        if bitmask is not None:
-            bitmask = checked_bitmask(bitmask, count, self._device)
-        if logits.is_neg():  # A view whose sign torch has yet to apply.
-            logits = logits.resolve_neg()
-        if self._alarm:
-            self._heed(self._alarm)
-        return count, Request(logits, bitmask, slots)
-
-    def _heed(self, alarm: Alarm) -> None:
-        if alarm.is_heard():
+    def _serve(self, request: Request) -> Any:
+        """The one operation behind every kind of step. Returns the request, with its outputs."""
+        if is_dynamo_compiling():
+            return serve_in_graph(self, request)
+        state, device, backend = self._state, self._device, self._backend
+        hidden = None if request.head is None else take_hidden(request, state, device)
+        rows = check_request(request, state, device, self._slots_on_host)
+        if self._alarm and self._alarm.is_heard():
             self._check()
+        if (report := request.report) and not all(map(torch.Tensor.is_contiguous, report.figures)):
+            backend = ThroughCopies(backend, device)
+        add_outputs(request, rows, self._new_tokens)
+        if rows:
+            room = 1 if request.drafts is None else request.drafts.shape[1] + 1
+            if request.kind < PEEK:
+                state.make_room(room)
+            else:
+                state.lend_room(room)
+            if hidden is not None:
+                write_logits(request, hidden, backend)
+            if (backend.run(request) or self._loaded_failures) and self._strict:
+                self._check(request)
+        return request
 
-    def _checked_slots(self, slots: torch.Tensor, count: int) -> torch.Tensor:
-        slots = checked_indices("slots", slots, count, self._device)
-        if self._slots_on_host:
-            slots = slots.cpu()
-            check_host_slots(slots.tolist(), self._state.rows)
-        return slots
-
-    def _check(
-        self, tokens: torch.Tensor | None = None, result: Draws | Verified | None = None
-    ) -> None:
+    def _check(self, request: Request | None = None) -> None:
         self._loaded_failures = False
         status = self._state.status.tolist()
         if self._alarm:
             self._alarm.set(False)
         if any(status):
             self._state.status.zero_()
-            raise error_from_status(status, tokens, result)
+            raise error_from_status(status, request)
 
 
 def _is_asynchronous(device: torch.device) -> bool:

@@ -66,26 +66,21 @@ void head_logits(const py::tuple& parts, const py::tuple& hidden, py::handle log
   multiply(head, queries.all(), {nullptr, 0, head.weights.rows}, threads);
 }
 
-// `given` is the request of the call to come, with `count` positions for each row.
-Screened screen_head(const for_sampling::SamplerTables& tables, py::handle given, py::handle drafts,
-                     std::size_t count, const py::tuple& parts, const Table* table,
-                     const py::tuple& hidden, std::size_t threads) {
-  using namespace for_sampling;
+// Writes the request's logits from its hidden states, which has a row for each position.
+Screened screen_head(const for_sampling::SamplerTables& tables, py::handle given,
+                     const py::tuple& parts, const Table* table, const py::tuple& hidden,
+                     std::size_t threads) {
   const Head head = head_of(parts);
-  const py::object logits = given.attr("logits");
-  const bool has_positions = py::len(logits.attr(names().shape)) == 3;
-  Request request = tables.request_from(given, 0, py::none(), threads, has_positions ? 2 : 1);
+  sampling::Request request = tables.request_from(given, 0, py::none(), threads);
   request.threads = threads;
-  const Call call{tables.view(), request, drafts.is_none() ? Drafts{} : drafts_of(drafts, "drafts"),
-                  count,
-                  has_positions && request.bitmask ? position_stride(given, names().bitmask) : 0};
-  const Queries queries = queries_of(head, hidden, logits);
-  if (head.weights.rows != call.tables.vocab_size || queries.all().size() != request.rows * count) {
+  const Queries queries = queries_of(head, hidden, given.attr("logits"));
+  if (head.weights.rows != tables.view().vocab_size ||
+      queries.all().size() != request.rows * request.positions()) {
     throw std::invalid_argument("the head does not fit the sampler");
   }
   if (table && !table->fits(head.weights)) throw std::invalid_argument("another head's table");
   const WithoutGil released;
-  return screen(head, table, queries.all(), call);
+  return screen(head, table, queries.all(), tables.view(), request);
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ using namespace sampling;
 // Taking the GIL back can cost a whole switch interval, so a step of a few microseconds keeps it.
 constexpr std::size_t kWorkWorthTheGil = 1 << 16;
 
+enum Kind { kStep, kVerify, kPeek, kProbabilities };  // as in atom_fast/_contract/request.py
+
 template <typename Item>
 using Array = py::array_t<Item, py::array::c_style>;
 
@@ -31,7 +33,11 @@ struct Names {
   PyObject* tokens = PyUnicode_InternFromString("tokens");
   PyObject* logprobs = PyUnicode_InternFromString("logprobs");
   PyObject* probabilities = PyUnicode_InternFromString("probabilities");
-  PyObject* record = PyUnicode_InternFromString("record");
+  PyObject* kind = PyUnicode_InternFromString("kind");
+  PyObject* drafts = PyUnicode_InternFromString("drafts");
+  PyObject* counts = PyUnicode_InternFromString("counts");
+  PyObject* code = PyUnicode_InternFromString("code");
+  PyObject* figures = PyUnicode_InternFromString("figures");
   PyObject* report = PyUnicode_InternFromString("report");
   PyObject* data_ptr = PyUnicode_InternFromString("data_ptr");
   PyObject* shape = PyUnicode_InternFromString("shape");
@@ -65,30 +71,31 @@ void* own(std::uintptr_t address, const char* name) {
 
 void* memory_of(py::handle tensor, const char* name) { return own(address_of(tensor), name); }
 
-Column column_of(py::handle tensor, const char* name) {
+py::object attribute(py::handle object, PyObject* name) {
+  return owned(PyObject_GetAttr(object.ptr(), name));
+}
+
+std::ptrdiff_t size_along(py::handle tensor, int dimension) {
+  return item(attribute(tensor, names().shape), dimension);
+}
+
+Column column_of(py::handle tensor, const char* name, bool is_contiguous) {
   if (tensor.is_none()) return {};
-  return {memory_of(tensor, name), item(call(tensor, names().stride), 0)};
+  return {memory_of(tensor, name), is_contiguous ? 1 : item(call(tensor, names().stride), 0)};
 }
 
-std::ptrdiff_t position_stride(py::handle request, PyObject* name) {
-  return item(call(owned(PyObject_GetAttr(request.ptr(), name)), names().stride), 1);
-}
-
-Drafts drafts_of(py::handle tensor, const char* name) {
-  const std::size_t size = item(owned(PyObject_GetAttr(tensor.ptr(), names().shape)), 1);
-  return {size ? memory_of(tensor, name) : nullptr, size};
-}
-
-Reports reports_of(const py::tuple& report) {
+// `last` is the last dimension of the lists.
+Reports reports_of(py::handle report, int last) {
+  const py::tuple figures = attribute(report, names().figures);
   Reports reports{};
-  reports.mode = Mode(item(report, 0));
-  reports.logprobs = memory_of(report[1], "out.logprobs");
-  reports.entropy = memory_of(report[2], "out.entropy");
-  reports.top = item(owned(PyObject_GetAttr(report[3].ptr(), names().shape)), 1);
+  reports.mode = Mode(attribute(report, names().code).cast<int>());
+  reports.logprobs = memory_of(figures[0], "out.logprobs");
+  reports.entropy = memory_of(figures[1], "out.entropy");
+  reports.top = size_along(figures[2], last);
   if (reports.top > kMaxTop) throw std::invalid_argument("top is too large");
   if (reports.top) {
-    reports.top_tokens = memory_of(report[3], "out.top_tokens");
-    reports.top_logprobs = memory_of(report[4], "out.top_logprobs");
+    reports.top_tokens = memory_of(figures[2], "out.top_tokens");
+    reports.top_logprobs = memory_of(figures[3], "out.top_logprobs");
   }
   return reports;
 }
@@ -128,58 +135,46 @@ class SamplerTables {
     return sampling::run(tables_, request);
   }
 
-  bool peek(py::handle given, int logit_type, py::handle status, std::size_t threads,
-            py::handle after) const {
-    const Request request = request_from(given, logit_type, status, threads);
-    const Drafts tokens = drafts_of(after, "after");
-    std::optional<WithoutGil> released;
-    if (is_long(request)) released.emplace();
-    return sampling::peek(tables_, request, tokens);
-  }
-
-  bool verify(py::handle given, int logit_type, py::handle status, std::size_t threads,
-              py::handle drafts, py::handle counts) const {
-    const Request request = request_from(given, logit_type, status, threads, 2);
-    const Drafts tokens = drafts_of(drafts, "drafts");
-    const Positions positions{position_stride(given, names().logits),
-                              request.bitmask ? position_stride(given, names().bitmask) : 0};
-    const Column counted = column_of(counts, "counts");
-    std::optional<WithoutGil> released;
-    if (is_long(request, tokens.size + 1)) released.emplace();
-    return sampling::verify(tables_, request, tokens, positions, counted);
-  }
-
   const Tables& view() const { return tables_; }
 
-  // `last` is the last dimension of the logits and the bitmask.
-  Request request_from(py::handle given, int logit_type, py::handle status, std::size_t threads,
-                       int last = 1) const {
-    const auto field = [&](PyObject* name) { return owned(PyObject_GetAttr(given.ptr(), name)); };
+  Request request_from(py::handle given, int logit_type, py::handle status,
+                       std::size_t threads) const {
+    const auto field = [&](PyObject* name) { return attribute(given, name); };
+    const int kind = field(names().kind).cast<int>();
+    const bool has_positions = kind == kVerify;
+    const int last = has_positions ? 2 : 1;
     Request request;
+    request.record = kind == kStep || kind == kVerify;
     const py::object logits = field(names().logits);
     request.rows = tables_.rows;
     request.logits = memory_of(logits, "logits");
     const py::object strides = call(logits, names().stride);
     request.row_stride = item(strides, 0);
+    request.position_stride = has_positions ? item(strides, 1) : 0;
     request.token_stride = item(strides, last);
     if (const py::object bitmask = field(names().bitmask); !bitmask.is_none()) {
-      request.bitmask_words = item(owned(PyObject_GetAttr(bitmask.ptr(), names().shape)), last);
-      request.bitmask_stride = item(call(bitmask, names().stride), 0);
+      const py::object steps = call(bitmask, names().stride);
+      request.bitmask_words = size_along(bitmask, last);
+      request.bitmask_stride = item(steps, 0);
+      request.bitmask_position_stride = has_positions ? item(steps, 1) : 0;
       if (request.bitmask_words) request.bitmask = memory_of(bitmask, "bitmask");
     }
     if (const py::object slots = field(names().slots); !slots.is_none()) {
-      request.rows = item(owned(PyObject_GetAttr(slots.ptr(), names().shape)), 0);
+      request.rows = size_along(slots, 0);
       request.slots = memory_of(slots, "slots");
     }
-    request.tokens = column_of(field(names().tokens), "out");
-    request.logprobs = column_of(field(names().logprobs), "logprobs_out");
-    if (const py::object shares = field(names().probabilities); !shares.is_none()) {
-      request.probabilities = static_cast<float*>(memory_of(shares, "probabilities"));
+    if (const py::object drafts = field(names().drafts); !drafts.is_none()) {
+      request.drafts = {memory_of(drafts, "drafts"), std::size_t(size_along(drafts, 1))};
+    }
+    request.tokens = column_of(field(names().tokens), "out", has_positions);
+    request.logprobs = column_of(field(names().logprobs), "logprobs_out", has_positions);
+    if (has_positions) request.counts = column_of(field(names().counts), "counts", true);
+    if (kind == kProbabilities) {
+      request.probabilities = static_cast<float*>(memory_of(field(names().probabilities), "out"));
     }
     if (const py::object report = field(names().report); !report.is_none()) {
-      request.reports = reports_of(report);
+      request.reports = reports_of(report, last);
     }
-    request.record = field(names().record).ptr() == Py_True;
     request.type = simd::FloatType(logit_type);
     if (!status.is_none()) request.status = static_cast<std::int32_t*>(memory_of(status, "status"));
     request.fill_token = fill_token_;
@@ -188,8 +183,8 @@ class SamplerTables {
   }
 
  private:
-  bool is_long(const Request& request, std::size_t steps = 1) const {
-    return steps * request.rows >= 8 || steps * work_of(tables_, request) >= kWorkWorthTheGil;
+  bool is_long(const Request& request) const {
+    return request.positions() * request.rows >= 8 || work_of(tables_, request) >= kWorkWorthTheGil;
   }
 
   py::tuple owners_;
@@ -221,9 +216,7 @@ void bind_sampling(py::module_& module) {
            py::arg("vocab_size"), py::arg("fill_token"), py::arg("header").noconvert(),
            py::arg("permitted").noconvert(), py::arg("history").noconvert(),
            py::arg("entries").noconvert(), py::arg("histories"))
-      .def("run", &SamplerTables::run)
-      .def("peek", &SamplerTables::peek)
-      .def("verify", &SamplerTables::verify);
+      .def("run", &SamplerTables::run);
   module.def("sampler_row_layout", &row_layout);
 }
 

@@ -51,15 +51,18 @@ std::size_t first_round(const sampling::Header& header) { return header.top_k * 
 
 class Screen {
  public:
-  Screen(const Head& head, const std::vector<Query>& queries, const Call& call)
+  Screen(const Head& head, const std::vector<Query>& queries, const sampling::Tables& tables,
+         const sampling::Request& request)
       : head_(head),
         queries_(queries),
-        call_(call),
-        threads_(call.request.threads),
+        tables_(tables),
+        request_(request),
+        positions_(request.positions()),
+        threads_(request.threads),
         vocab_size_(head.weights.rows),
         weight_size_(simd::size_of(head.weights.type)),
         needs_(queries.size()) {
-    for (std::size_t row = 0; row < call.request.rows; ++row) note_needs(row);
+    for (std::size_t row = 0; row < request.rows; ++row) note_needs(row);
   }
 
   Screened run(const Table* table) {
@@ -84,7 +87,7 @@ class Screen {
 
     bound(*table, screened, planes);
     allowance_ = whole / 2 / scattered_cost();
-    team_for(call_.request.rows, threads_, [&](std::size_t row) { settle_row(row); });
+    team_for(request_.rows, threads_, [&](std::size_t row) { settle_row(row); });
     for (std::size_t query : screened) {
       if (!needs_[query].is_settled) plain.push_back(query);
     }
@@ -102,21 +105,18 @@ class Screen {
     bool has_bounds = false, is_settled = false;
   };
 
-  sampling::Bitmask bitmask_of(std::size_t row, std::size_t place) const {
-    return sampling::bitmask_of(call_.request, row, place * call_.bitmask_stride);
-  }
-
   void note_needs(std::size_t row) {
-    const std::uint64_t slot = sampling::slot_of(call_.request, row);
-    if (slot >= call_.tables.rows) return;
-    const RowView view(call_.tables, slot);
-    for (std::size_t place = 0; place < call_.count; ++place) {
-      Need& need = needs_[row * call_.count + place];
+    const std::uint64_t slot = sampling::slot_of(request_, row);
+    if (slot >= tables_.rows) return;
+    const RowView view(tables_, slot);
+    for (std::size_t place = 0; place < positions_; ++place) {
+      Need& need = needs_[row * positions_ + place];
       need.unmasked.resize(sampling::words_for(vocab_size_));
-      sampling::mark_unmasked(view, bitmask_of(row, place), need.unmasked.data());
+      sampling::mark_unmasked(view, sampling::bitmask_of(request_, row, place),
+                              need.unmasked.data());
       need.count = count_of(need.unmasked);
       if (sampling::has_floor(view.header)) need.first_round = first_round(view.header);
-      if (std::uint64_t(sampling::draft_of(call_.drafts, row, place)) >= vocab_size_) return;
+      if (std::uint64_t(sampling::draft_of(request_.drafts, row, place)) >= vocab_size_) return;
     }
   }
 
@@ -192,21 +192,21 @@ class Screen {
   }
 
   void settle_row(std::size_t row) {
-    const sampling::Tables& tables = call_.tables;
-    const std::uint64_t slot = sampling::slot_of(call_.request, row);
-    if (slot >= tables.rows) return;
-    RowView view(tables, slot);
+    const std::uint64_t slot = sampling::slot_of(request_, row);
+    if (slot >= tables_.rows) return;
+    RowView view(tables_, slot);
     const std::size_t length = view.history.size;
     for (std::size_t drafted = 0;; ++drafted) {
-      const std::int64_t draft = sampling::draft_of(call_.drafts, row, drafted);
-      if (call_.count > 1 || draft == -1) {
-        const std::size_t place = call_.count > 1 ? drafted : 0, query = row * call_.count + place;
+      const std::int64_t draft = sampling::draft_of(request_.drafts, row, drafted);
+      if (positions_ > 1 || draft == -1) {
+        const std::size_t place = positions_ > 1 ? drafted : 0, query = row * positions_ + place;
         Need& need = needs_[query];
-        need.is_settled = need.has_bounds && settle(view, bitmask_of(row, place), queries_[query]);
+        need.is_settled = need.has_bounds &&
+                          settle(view, sampling::bitmask_of(request_, row, place), queries_[query]);
       }
-      if (sampling::look_ahead(tables, slot, view, draft) != sampling::Status::kOk) break;
+      if (sampling::look_ahead(tables_, slot, view, draft) != sampling::Status::kOk) break;
     }
-    if (tables.histories && view.history.size > length) tables.histories->cut(slot, length);
+    if (tables_.histories && view.history.size > length) tables_.histories->cut(slot, length);
   }
 
   // Replaces bounds with logits, best first, in rounds of growing size. False if it gives up.
@@ -226,7 +226,7 @@ class Screen {
       }
       refined_ += contenders.size();
       multiply(head_, {query}, {contenders.data(), 0, contenders.size()},
-               call_.request.rows == 1 ? threads_ : 1);
+               request_.rows == 1 ? threads_ : 1);
       if (listed == sampling::Listed::kAll) return true;
       const auto middle = exact.insert(exact.end(), contenders.begin(), contenders.end());
       std::inplace_merge(exact.begin(), middle, exact.end());
@@ -235,8 +235,9 @@ class Screen {
 
   const Head& head_;
   const std::vector<Query>& queries_;
-  const Call& call_;
-  const std::size_t threads_, vocab_size_;
+  const sampling::Tables& tables_;
+  const sampling::Request& request_;
+  const std::size_t positions_, threads_, vocab_size_;
   const double weight_size_;
   std::vector<Need> needs_;
   std::vector<std::int32_t> listed_;
@@ -248,8 +249,8 @@ class Screen {
 }  // namespace
 
 Screened screen(const Head& head, const Table* table, const std::vector<Query>& queries,
-                const Call& call) {
-  return Screen(head, queries, call).run(table);
+                const sampling::Tables& tables, const sampling::Request& request) {
+  return Screen(head, queries, tables, request).run(table);
 }
 
 }  // namespace atom_fast::head

@@ -3,7 +3,8 @@
 // Biases and penalties are monotone, so the score of a bound is a bound on the score. The exact
 // tokens give a floor: their k-th best score, or min-p's share of their best. A token whose bound
 // scores below the floor is cut by the filter whatever its logit is, so once no other is left, a
-// step on the mixed row draws what it would on the exact one.
+// step on the mixed row draws what it would on the exact one. A row with a stage that has not
+// declared `keeps_bound` has no floor: see atom_fast/_contract/declarations.py.
 #pragma once
 
 #include <cmath>
@@ -21,7 +22,9 @@ inline bool has_min_p_floor(const Header& header) {
   return header.min_gap > -INFINITY && (header.nucleus >= 1 || header.min_p_first);
 }
 
-inline bool has_floor(const Header& header) { return header.top_k > 0 || has_min_p_floor(header); }
+inline bool has_floor(const Header& header) {
+  return !header.needs_all_logits && (header.top_k > 0 || has_min_p_floor(header));
+}
 
 enum class Listed { kAll, kTheBest, kNotFinite };
 

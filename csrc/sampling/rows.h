@@ -27,6 +27,7 @@ enum class Status : std::int32_t {
   FIELD(std::uint64_t, seed)            \
   FIELD(std::int64_t, stream)           \
   FIELD(std::int64_t, has_permitted)    \
+  FIELD(std::int64_t, needs_all_logits) \
   FIELD(double, repetition_penalty)     \
   FIELD(double, frequency_penalty)      \
   FIELD(double, presence_penalty)       \

@@ -54,9 +54,14 @@ void put_report(const Request& request, std::size_t index, const Report& report)
   }
 }
 
-Logits logits_of(const RowView& row, const Request& request, std::ptrdiff_t index,
-                 Workspace& workspace) {
-  const std::ptrdiff_t offset = index * request.row_stride * simd::size_of(request.type);
+struct Position {
+  std::ptrdiff_t index, place;  // the row of logits, and how many drafts come before
+};
+
+Logits logits_of(const RowView& row, const Request& request, Position at, Workspace& workspace) {
+  const std::ptrdiff_t offset =
+      (at.index * request.row_stride + at.place * request.position_stride) *
+      simd::size_of(request.type);
   return Logits(static_cast<const char*>(request.logits) + offset, request.type,
                 request.token_stride, row.vocab_size, workspace);
 }
@@ -70,7 +75,7 @@ std::optional<std::int32_t> forced_token(const RowView& row) {
 }
 
 // Changes nothing in the row.
-Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Workspace& workspace,
+Status draw(const RowView& row, const Request& request, Position at, Workspace& workspace,
             Wanted wanted) {
   if (const auto token = forced_token(row)) {
     if (!row.has_token(*token)) return Status::kBadToken;
@@ -81,15 +86,15 @@ Status draw(const RowView& row, const Request& request, std::ptrdiff_t index, Wo
       report->logprob = report->entropy = 0;
       report->listed[report->count++] = {*token, 0};
     } else if (report) {
-      const Logits logits = logits_of(row, request, index, workspace);
+      const Logits logits = logits_of(row, request, at, workspace);
       active_report_kernel()(row, logits, *token, workspace, *report);
     }
     return Status::kOk;
   }
   const IndexLease lease(row, workspace);
-  mark_allowed(row, lease.get(), bitmask_of(request, index), workspace);
+  mark_allowed(row, lease.get(), bitmask_of(request, at.index, at.place), workspace);
   mark_edited(row, lease.get(), workspace);
-  return active_kernel()(row, logits_of(row, request, index, workspace), workspace, wanted);
+  return active_kernel()(row, logits_of(row, request, at, workspace), workspace, wanted);
 }
 
 bool is_full(const Tables& tables, const RowView& row) {
@@ -102,15 +107,69 @@ void record(const Tables& tables, std::size_t slot, const RowView& row, std::int
   tables.headers[slot].step = std::uint64_t(row.header.step) + 1;
 }
 
-// Calls serve(index, slot, workspace) on each row that has a state row, and fill(index, failed) on
-// each that has none or fails. Returns whether any failed.
-template <typename ServeRow, typename FillRow>
-bool for_each_row(const Tables& tables, const Request& request, const ServeRow& serve,
-                  const FillRow& fill, std::size_t most_steps = 1) {
+float* cleared_probabilities(const Tables& tables, const Request& request, std::size_t output) {
+  if (!request.probabilities) return nullptr;
+  float* const row = request.probabilities + output * tables.vocab_size;
+  std::fill_n(row, tables.vocab_size, 0.0f);
+  return row;
+}
+
+void put_draw(const Request& request, std::size_t output, std::int64_t token, float logprob,
+              const Report& report) {
+  if (request.tokens.first) put(request.tokens, output, token);
+  if (request.logprobs.first) put(request.logprobs, output, logprob);
+  if (request.reports.logprobs) put_report(request, output, report);
+}
+
+// For a position that failed, was skipped or was not reached.
+void put_blank(const Tables& tables, const Request& request, std::size_t output, bool failed) {
+  Report report(request.reports.mode, request.reports.top);
+  if (!failed) report.logprob = report.entropy = 0;
+  put_draw(request, output, request.fill_token, report.logprob, report);
+  float* const row = cleared_probabilities(tables, request, output);
+  if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
+}
+
+// Draws the row's positions up to its first miss or failure, and counts them in `at.place`.
+Status serve_row(const Tables& tables, const Request& request, std::size_t slot, Position& at,
+                 Workspace& workspace) {
+  for (;;) {
+    RowView row(tables, slot);
+    const std::size_t length = row.history.size;
+    for (std::size_t place = 0; !request.record; ++place) {
+      const std::int64_t draft = draft_of(request.drafts, at.index, place);
+      if (draft == -1) break;
+      if (const Status status = look_ahead(tables, slot, row, draft); status != Status::kOk) {
+        return status;
+      }
+    }
+    if (request.tokens.first && is_full(tables, row)) return Status::kHistoryFull;
+
+    const std::size_t output = at.index * request.positions() + at.place;
+    std::int32_t token = 0;
+    float logprob = 0;
+    Report report(request.reports.mode, request.reports.top);
+    const Wanted wanted{request.tokens.first ? &token : nullptr,
+                        request.logprobs.first ? &logprob : nullptr,
+                        cleared_probabilities(tables, request, output),
+                        request.reports.logprobs ? &report : nullptr};
+    const Status status = draw(row, request, at, workspace, wanted);
+    if (tables.histories && row.history.size > length) tables.histories->cut(slot, length);
+    if (status != Status::kOk) return status;
+    if (request.record) record(tables, slot, row, token);
+    put_draw(request, output, token, logprob, report);
+    const std::int64_t draft = draft_of(request.drafts, at.index, at.place++);
+    if (!request.record || token != draft) return status;
+  }
+}
+
+// Calls serve(index, workspace) on each row of logits.
+template <typename Serve>
+void for_each_row(const Tables& tables, const Request& request, const Serve& serve) {
   std::size_t threads = 1;
   if (request.threads > 1) {
-    const std::size_t work = most_steps * work_of(tables, request);
-    threads = std::clamp<std::size_t>(work / kWorkWorthAThread, 1, request.threads);
+    threads =
+        std::clamp<std::size_t>(work_of(tables, request) / kWorkWorthAThread, 1, request.threads);
   }
   // The caller keeps its helpers' workspaces too, so that they are warm at the next step.
   thread_local std::vector<std::unique_ptr<Workspace>> kept;
@@ -122,27 +181,14 @@ bool for_each_row(const Tables& tables, const Request& request, const ServeRow& 
     if (!workspace || workspace->words < words) workspace = std::make_unique<Workspace>(words);
   }
 
-  std::atomic<bool> any_failed{false};
   // Short rows go out in blocks, or the threads would fight over the cache lines of the outputs.
   const std::size_t block = std::max<std::size_t>(1, (1 << 17) / (tables.vocab_size + kWorkOfARow));
-  parallel_for(
-      (request.rows + block - 1) / block, threads, [&](std::size_t item, std::size_t worker) {
-        const std::size_t end = std::min(request.rows, (item + 1) * block);
-        for (std::size_t index = item * block; index < end; ++index) {
-          const std::int64_t slot = slot_of(request, index);
-          if (slot == -1) {
-            fill(index, false);
-            continue;
-          }
-          const bool named = std::uint64_t(slot) < tables.rows;
-          const Status status = named ? serve(index, slot, *workspaces[worker]) : Status::kBadSlot;
-          if (status == Status::kOk) continue;
-          request.status[named ? slot : tables.rows] = std::int32_t(status);
-          any_failed = true;
-          fill(index, true);
-        }
-      });
-  return any_failed;
+  parallel_for((request.rows + block - 1) / block, threads,
+               [&](std::size_t item, std::size_t worker) {
+                 const std::size_t end = std::min(request.rows, (item + 1) * block);
+                 for (std::size_t index = item * block; index < end; ++index)
+                   serve(index, *workspaces[worker]);
+               });
 }
 
 }  // namespace
@@ -161,10 +207,10 @@ std::int64_t draft_of(Drafts drafts, std::size_t index, std::size_t place) {
   return token;
 }
 
-Bitmask bitmask_of(const Request& request, std::ptrdiff_t index, std::ptrdiff_t offset) {
+Bitmask bitmask_of(const Request& request, std::ptrdiff_t index, std::ptrdiff_t place) {
   if (request.bitmask_words < 0) return {};
   const auto* words = static_cast<const std::uint32_t*>(request.bitmask);
-  if (words) words += index * request.bitmask_stride + offset;
+  if (words) words += index * request.bitmask_stride + place * request.bitmask_position_stride;
   return Run<std::uint32_t>{words, std::size_t(request.bitmask_words)};
 }
 
@@ -178,100 +224,25 @@ Status look_ahead(const Tables& tables, std::size_t slot, RowView& row, std::int
 }
 
 bool run(const Tables& tables, const Request& request) {
-  const bool reports = request.reports.logprobs;
-  const auto put_token = [&](std::size_t index, std::int64_t token, float logprob) {
-    if (request.tokens.first) put(request.tokens, index, token);
-    if (request.logprobs.first) put(request.logprobs, index, logprob);
-  };
-  const auto cleared_probabilities = [&](std::size_t index) {
-    float* const row =
-        request.probabilities ? request.probabilities + index * tables.vocab_size : nullptr;
-    if (row) std::fill_n(row, tables.vocab_size, 0.0f);
-    return row;
-  };
-  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
-    const RowView row(tables, slot);
-    if (request.record && is_full(tables, row)) return Status::kHistoryFull;
-    std::int32_t token = 0;
-    float logprob = 0;
-    Report report(request.reports.mode, request.reports.top);
-    const Wanted wanted{request.tokens.first ? &token : nullptr,
-                        request.logprobs.first ? &logprob : nullptr, cleared_probabilities(index),
-                        reports ? &report : nullptr};
-    const Status status = draw(row, request, index, workspace, wanted);
-    if (status != Status::kOk) return status;
-    if (request.record) record(tables, slot, row, token);
-    put_token(index, token, logprob);
-    if (reports) put_report(request, index, report);
-    return status;
-  };
-  const auto fill = [&](std::size_t index, bool failed) {
-    put_token(index, request.fill_token, failed ? NAN : 0);
-    if (reports) {
-      Report report(request.reports.mode, request.reports.top);
-      if (!failed) report.logprob = report.entropy = 0;
-      put_report(request, index, report);
+  std::atomic<bool> any_failed{false};
+  for_each_row(tables, request, [&](std::ptrdiff_t index, Workspace& workspace) {
+    const std::int64_t slot = slot_of(request, index);
+    const bool named = std::uint64_t(slot) < tables.rows;
+    Position at{index, 0};
+    Status status = slot == -1 ? Status::kOk : Status::kBadSlot;
+    if (named) status = serve_row(tables, request, slot, at, workspace);
+    if (status != Status::kOk) {
+      request.status[named ? slot : tables.rows] = std::int32_t(status);
+      any_failed = true;
     }
-    float* const row = cleared_probabilities(index);
-    if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
-  };
-  return for_each_row(tables, request, serve, fill);
-}
-
-bool peek(const Tables& tables, const Request& request, Drafts after) {
-  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
-    RowView row(tables, slot);
-    const std::size_t length = row.history.size;
-    std::int64_t draft;
-    for (std::size_t place = 0; (draft = draft_of(after, index, place)) != -1; ++place) {
-      if (const Status status = look_ahead(tables, slot, row, draft); status != Status::kOk) {
-        return status;
-      }
+    const std::size_t drawn = at.place, positions = request.positions();
+    if (request.counts.first) put(request.counts, index, std::int64_t(drawn));
+    for (std::size_t place = drawn; place < positions; ++place) {
+      put_blank(tables, request, index * positions + place,
+                place == drawn && status != Status::kOk);
     }
-    if (is_full(tables, row)) return Status::kHistoryFull;
-    std::int32_t token = 0;
-    const Status status = draw(row, request, index, workspace, {&token, nullptr, nullptr, nullptr});
-    if (tables.histories) tables.histories->cut(slot, length);
-    if (status == Status::kOk) put(request.tokens, index, std::int64_t{token});
-    return status;
-  };
-  const auto fill = [&](std::size_t index, bool) {
-    put(request.tokens, index, std::int64_t{request.fill_token});
-  };
-  return for_each_row(tables, request, serve, fill);
-}
-
-bool verify(const Tables& tables, const Request& request, Drafts drafts, Positions positions,
-            Column counts) {
-  const auto put_token = [&](std::size_t index, std::size_t place, std::int64_t token) {
-    put({request.tokens.first, 1}, index * request.tokens.stride + place, token);
-  };
-  for (std::size_t index = 0; index < request.rows; ++index) {
-    put(counts, index, std::int64_t{0});
-    for (std::size_t place = 0; place <= drafts.size; ++place) {
-      put_token(index, place, request.fill_token);
-    }
-  }
-  const auto serve = [&](std::size_t index, std::size_t slot, Workspace& workspace) {
-    Request at = request;
-    for (std::size_t place = 0;; ++place) {
-      const RowView row(tables, slot);
-      if (is_full(tables, row)) return Status::kHistoryFull;
-      std::int32_t token = 0;
-      const Status status = draw(row, at, index, workspace, {&token, nullptr, nullptr, nullptr});
-      if (status != Status::kOk) return status;
-      record(tables, slot, row, token);
-      put_token(index, place, token);
-      put(counts, index, std::int64_t(place + 1));
-      if (token != draft_of(drafts, index, place)) return status;
-      at.logits = static_cast<const char*>(at.logits) +
-                  positions.logits_stride * std::ptrdiff_t(simd::size_of(at.type));
-      if (at.bitmask) {
-        at.bitmask = static_cast<const std::uint32_t*>(at.bitmask) + positions.bitmask_stride;
-      }
-    }
-  };
-  return for_each_row(tables, request, serve, [](std::size_t, bool) {}, drafts.size + 1);
+  });
+  return any_failed;
 }
 
 std::size_t work_of(const Tables& tables, const Request& request) {
@@ -282,7 +253,7 @@ std::size_t work_of(const Tables& tables, const Request& request) {
     work += kWorkOfARow + tables.vocab_size + work_of_history(RowView(tables, slot));
     if (request.reports.logprobs) work += 2 * tables.vocab_size + 512 * request.reports.top;
   }
-  return work;
+  return work * request.positions();
 }
 
 }  // namespace atom_fast::sampling

@@ -140,7 +140,7 @@ def loop(work, running):
         running.set()
 
 # Not Sampler.step: it calls torch, whose own operations can abort in the same way.
-run, request = sampler._backend.run, Request(logits, tokens=out, record=True)
+run, request = sampler._backend.run, Request(logits, tokens=out)
 for work in (lambda: atomizer.advance(text), lambda: run(request)):
     running = threading.Event()
     threading.Thread(target=loop, args=(work, running), daemon=True).start()

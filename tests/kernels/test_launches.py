@@ -54,6 +54,20 @@ def test_two_more_launches_follow_a_wide_row_in_and_out(triton_backend, launches
     assert count() == 3
 
 
+def test_only_drafts_add_launches(triton_backend, launches):
+    sampler = triton_backend.sampler(Params(), 4)
+    for drafts, counts in ((0, [3, 6]), (1, [4, 9])):
+        launches.clear()
+        logits, ids = (
+            triton_backend.tensor([[[0] * 4] * (drafts + 1)]),
+            triton_backend.indices([[0] * drafts]),
+        )
+        sampler.peek(logits[:, 0], after=ids)
+        after_peek = len(launches)
+        sampler.verify(logits, ids)
+        assert [after_peek, len(launches)] == counts
+
+
 def test_kept_arguments_follow_the_batch_and_the_tables(triton_backend):
     """Each step differs from the one before in something that the launches were made for."""
     params = Params(seed=3, top_k=9, frequency_penalty=0.5)

@@ -22,7 +22,7 @@ def test_drafts_of_several_blocks_in_a_wide_row_have_no_hazard(triton_backend, m
         assert sampler.peek(logits, after=drafts).item() == expected[4]
     drafts[0, 3] = -1
     with recorded() as verify:
-        found = sampler.verify(logits.expand(1, 5, 32), drafts)
+        found, _ = sampler.verify_with_logprobs(logits.expand(1, 5, 32), drafts, top=1)
     assert found.tokens.tolist() == [[*expected[:4], 0]]
     assert saved(sampler, "history") == [expected[:4]]
     assert peek.hazards() == verify.hazards() == set()

@@ -252,7 +252,7 @@ const char* fault_in_screening(int number, int& saving, std::uint64_t& digest) {
   head::multiply(trial.head, for_plain.all(), {nullptr, 0, trial.vocab_size}, trial.threads);
   const head::Table table(trial.head.weights, trial.centring, trial.threads);
   const head::Screened screened =
-      head::screen(trial.head, &table, for_mixed.all(), {tables, request, {}, 1, 0});
+      head::screen(trial.head, &table, for_mixed.all(), tables, request);
   saving += screened.exact < screened.bounded / 2;
   const std::vector<std::int64_t> drawn = step(tables, request, mixed);
   for (std::int64_t value : drawn) absorb(digest, value);

@@ -132,7 +132,7 @@ def test_a_subclass_adds_its_own_part_once():
 
 
 def test_an_eager_step_does_not_go_through_the_operation(monkeypatch):
-    monkeypatch.delattr("atom_fast.sampling._sampler.sampler_step")
+    monkeypatch.delattr("atom_fast.sampling._compile.sampler_step")
     assert Sampler(Params(temperature=0), 2).step(torch.tensor([[0.0, 1]])).item() == 1
 
 
@@ -145,7 +145,8 @@ def test_opcheck(has_options):
         bitmask, slots = torch.full((2, 3), 6, dtype=torch.int32), torch.tensor([1, 0])
         logprobs = torch.ones(2)
     out = torch.zeros(2, dtype=torch.int64)
-    arguments = (sampler._handle, TABLE[:2].clone(), bitmask, slots, out, logprobs)
+    inputs = TABLE[:2].clone(), bitmask, slots, None
+    arguments = (sampler._handle, 0, *inputs, out, logprobs, None, "", 0, [])
     results = torch.library.opcheck(torch.ops.atom_fast.sampler_step.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

@@ -9,44 +9,18 @@ import pytest
 import torch
 
 from atom_fast import SamplingParams as Params
-from atom_fast import Status, _native
+from atom_fast import _native
 from atom_fast._contract.params import DECLARATIONS
-from atom_fast._contract.request import Request
-from atom_fast.sampling._backends import ThroughHost, check_native_layout
-from tests.sampling.helpers import NAN, REFERENCE, saved, scrambled
+from atom_fast.sampling._backends import ThroughCopies, check_native_layout
+from tests.sampling.helpers import REFERENCE, scrambled
 
 ROOT = Path(__file__).parents[2]
 PARAMS = [Params(seed=1, top_p=0.9, frequency_penalty=1), Params(seed=2, forced={1: 5})]
 
 
-def drawn(backend, sampler, logits, *, record):
-    tokens, logprobs = backend.indices([-7] * len(logits)), backend.tensor([7] * len(logits))
-    sampler._backend.run(Request(logits, tokens=tokens, logprobs=logprobs, record=record))
-    return tokens.tolist(), logprobs.tolist()
-
-
-def test_a_draw_that_is_not_recorded_is_the_same_and_moves_nothing(backend):
-    sampler, logits = backend.sampler(PARAMS, 100), backend.tensor(scrambled(2, 100))
-    for step in range(2):
-        before = sampler.state_dict()
-        early = drawn(backend, sampler, logits, record=False)
-        assert sampler.state_dict() == before
-        assert drawn(backend, sampler, logits, record=True) == early
-        assert [history[step] for history in saved(sampler, "history")] == early[0]
-
-
-def test_only_recording_needs_room(backend):
-    sampler = backend.sampler(Params(temperature=0), 3, rows=2, max_history=0, fill_token=2)
-    logits = backend.tensor([[0, 1, 0], [0, NAN, 0]])
-    assert drawn(backend, sampler, logits, record=False)[0] == [1, 2]
-    assert sampler.status.tolist() == [Status.OK, Status.NOT_FINITE]
-    assert drawn(backend, sampler, logits, record=True)[0] == [2, 2]
-    assert sampler.status.tolist() == [Status.HISTORY_FULL] * 2
-
-
 def test_a_request_comes_back_whole_through_the_host():
     direct, copied = (REFERENCE.sampler(PARAMS, 100) for _ in range(2))
-    copied._backend = ThroughHost(copied._backend)
+    copied._backend = ThroughCopies(copied._backend, torch.device("cpu"))
     logits, bitmask = scrambled(1, 100).requires_grad_(), REFERENCE.bitmask([range(9)], 100)
     found = []
     for sampler in (direct, copied):

@@ -10,7 +10,7 @@ from atom_fast import Draws, Sampler, SamplingError
 from atom_fast import SamplingParams as Params
 from atom_fast._contract.request import Mode
 from atom_fast.reference.report import ranking
-from atom_fast.sampling._backends import ThroughHost
+from atom_fast.sampling._backends import ThroughCopies
 from tests.sampling.helpers import DTYPES, INF, NAN, saved, scrambled
 from tests.sampling.oracle import sampler_for
 from tests.sampling.test_agreement import random_batch
@@ -258,7 +258,7 @@ def test_no_rows(backend):
 
 def test_through_the_host():
     direct, copying = (Sampler(MIXED, 70, backend="reference") for _ in range(2))
-    copying._backend = ThroughHost(copying._backend)
+    copying._backend = ThroughCopies(copying._backend, torch.device("cpu"))
     logits = scrambled(4, 70)
     assert_same(*(each.step_with_logprobs(logits, top=3) for each in (direct, copying)))
 

@@ -8,7 +8,7 @@ import torch
 
 from atom_fast import Sampler, SamplingError, SamplingParams, Status, Verified
 from atom_fast._contract.request import MAX_DRAFTS
-from atom_fast.sampling._backends import ThroughHost
+from atom_fast.sampling._backends import ThroughCopies
 from tests.sampling.helpers import DTYPES, INF, NAN, Backend, saved, scrambled
 
 VOCAB = 40
@@ -119,6 +119,27 @@ def test_verify_gives_the_tokens_and_state_of_plain_steps(backend):
     assert {0, 1, 3} <= counts
 
 
+@pytest.mark.parametrize("mode", ["raw", "scaled", "processed"])
+def test_verify_reports_what_plain_steps_report(backend, mode):
+    params = [SamplingParams(seed=1, top_k=9, temperature=0.7, frequency_penalty=2)] * 2
+    sampler, twin = (
+        each.sampler(params, VOCAB, strict=False, fill_token=FILL) for each in (backend, CPU)
+    )
+    logits = scrambled(6, VOCAB).view(2, 3, VOCAB)
+    logits[1, 1] = NAN
+    # Row 0 misses its second draft, and row 1 fails at its second position.
+    steps = [
+        twin.step_with_logprobs(logits[:, position], slots=torch.tensor(slots), top=3, mode=mode)
+        for position, slots in enumerate(([0, 1], [0, 1], [-1, -1]))
+    ]
+    expected = [torch.stack(field, 1) for field in zip(*steps, strict=True)]
+    drafts = backend.indices([[expected[0][0, 0], -1], [expected[0][1, 0], 0]])
+    draws, counts = sampler.verify_with_logprobs(backend.tensor(logits), drafts, top=3, mode=mode)
+    torch.testing.assert_close(list(draws), expected, equal_nan=True, check_device=False)
+    assert counts.tolist() == [2, 1]
+    assert sampler.state_dict() == twin.state_dict()
+
+
 def test_peek_gives_the_token_of_accept_and_step(backend):
     for seed in range(backend.size(fast=30, slow=10, interpreted=2)):
         rng, rows = random.Random(seed), backend.size(fast=4, slow=4, interpreted=2)
@@ -216,7 +237,7 @@ def test_no_rows(backend):
 
 def test_through_the_host():
     sampler, logits = Sampler(GREEDY, VOCAB, rows=2), ladder(CPU, 2, 3)
-    sampler._backend = ThroughHost(sampler._backend)
+    sampler._backend = ThroughCopies(sampler._backend, torch.device("cpu"))
     drafts = torch.tensor([[0, 1], [0, 5]])
     assert sampler.peek(logits[:, 2], after=drafts).tolist() == [2, 2]
     tokens, counts = sampler.verify(logits, drafts)
@@ -265,7 +286,13 @@ def test_a_round_of_speculation_compiles_as_one_graph():
     def speculate(sampler, logits):
         first = sampler.peek(logits[:, 0])[:, None]
         second = sampler.peek(logits[:, 1].roll(1, 0), after=first)[:, None]
-        return sampler.verify(logits, torch.cat([first, second], 1)), sampler.peek(logits[:, 0])
+        drafts = torch.cat([first, second], 1)
+        verified = sampler.verify(logits, drafts)
+        return (
+            verified,
+            sampler.verify_with_logprobs(logits, drafts, top=2),
+            sampler.peek(logits[:, 0]),
+        )
 
     compiled = torch.compile(speculate, fullgraph=True, backend="aot_eager")
     params = SamplingParams(seed=1, frequency_penalty=1)

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from atom_fast import OutputHead, Sampler, SamplingError, SamplingParams, _native
 from atom_fast._base.bitmask import words_for
-from atom_fast.sampling import _screen, screened_logits
+from atom_fast._contract.declarations import parameter
+from atom_fast._contract.params import DECLARATIONS
+from atom_fast._contract.request import PROBABILITIES, Request
+from atom_fast.sampling import _screen
 from tests.sampling.heads import awkward_heads, normal, on_threads
 from tests.sampling.helpers import DTYPES, INF, NAN, bits
 
@@ -56,8 +59,9 @@ def screenings(monkeypatch):
 def assert_same_step(sampler, hidden, head, bitmask=None, slots=None):
     """Also compares the whole distribution, as a single draw would seldom show a lost token."""
     twin, logits = copy.copy(sampler), head.logits(hidden)
-    stand_in = screened_logits(copy.copy(sampler), hidden, head, bitmask, slots)
-    shares = [copy.copy(twin).probabilities(x, bitmask, slots=slots) for x in (logits, stand_in)]
+    request = Request(hidden, bitmask, slots, kind=PROBABILITIES, head=head)
+    shares = [copy.copy(twin).probabilities(logits, bitmask, slots=slots)]
+    shares.append(copy.copy(twin)._serve(request).probabilities)
     assert torch.equal(shares[0] > 0, shares[1] > 0)
     torch.testing.assert_close(*shares, rtol=1e-6, atol=0)
     tokens = sampler.step_from_hidden(hidden, head, bitmask, slots=slots)
@@ -186,15 +190,31 @@ def test_drafts_are_screened_with_their_own_history(screenings, share, length):
     drafts[1, 4:], drafts[2, 2] = -1, 0
 
     after = drafts[:, :30]
-    stand_in = screened_logits(sampler, hidden[:, 0], head, at(30), None, after)
     wanted = copy.copy(sampler).peek(logits, at(30), after=after)
-    assert torch.equal(sampler.peek(stand_in, at(30), after=after), wanted)
-    stand_in = screened_logits(sampler, hidden, head, masks, None, drafts)
-    tokens, counts = sampler.verify(stand_in, drafts, masks)
+    assert torch.equal(sampler.peek(hidden[:, 0], at(30), after=after, head=head), wanted)
+    tokens, counts = sampler.verify(hidden, drafts, masks, head=head)
     assert counts.tolist() == [31, 5, 3]
     for found, wanted, count in zip(tokens, plain, counts, strict=True):
         assert torch.equal(found[:count], wanted[:count])
     assert all(each.bounded for each in screenings)
+
+
+def test_a_report_from_hidden_states_is_that_of_all_the_logits():
+    head, hidden = OutputHead(normal(VOCAB, WIDTH)), normal(1, WIDTH)
+    found = Sampler(TOP_K, VOCAB).step_with_logprobs(hidden, top=30, head=head)
+    expected = Sampler(TOP_K, VOCAB).step_with_logprobs(head.logits(hidden), top=30)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_stage_that_declares_nothing_gets_every_logit(screenings, monkeypatch):
+    undeclared = DECLARATIONS["ban_window"]._replace(
+        keeps_bound=parameter(0, None).metadata["declaration"].keeps_bound
+    )
+    monkeypatch.setitem(DECLARATIONS, "ban_window", undeclared)
+    head, hidden = OutputHead(normal(VOCAB, WIDTH)), normal(1, WIDTH)
+    for window in (0, 12_345):  # No other test has packed these parameters.
+        Sampler(SamplingParams(top_k=20, ban_window=window), VOCAB).step_from_hidden(hidden, head)
+    assert [each.exact == VOCAB for each in screenings] == [False, True]
 
 
 def _assign(weight, row):
