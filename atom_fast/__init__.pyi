@@ -19,7 +19,6 @@ from .corpus import Shard as Shard
 from .corpus import build_corpus as build_corpus
 from .decoding import Completion as Completion
 from .decoding import Delta as Delta
-from .decoding import PacketSampler as PacketSampler
 from .decoding import SamplerLogitsProcessor as SamplerLogitsProcessor
 from .decoding import TextStream as TextStream
 from .decoding import custom_generate as custom_generate
@@ -35,6 +34,7 @@ from .grammar import Vocabulary as Vocabulary
 from .interventions import Intervention as Intervention
 from .sampling import Draws as Draws
 from .sampling import OutputHead as OutputHead
+from .sampling import PacketSampler as PacketSampler
 from .sampling import Sampler as Sampler
 from .sampling import SamplingError as SamplingError
 from .sampling import SamplingParams as SamplingParams

@@ -21,8 +21,9 @@ LEVELS = [
     ["interventions"],
     ["atoms", "grammar", "sampling"],
     ["_gbnf"],
-    ["_adapters", "_native", "kernels", "reference"],
+    ["_native", "kernels", "reference"],
     ["_contract"],
+    ["_adapters"],
     ["_base"],
     [""],  # atom_fast/__init__.py, whose stub stands above all
 ]

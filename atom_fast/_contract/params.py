@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from atom_fast._adapters.foreign import Given
+from atom_fast._adapters.generation_config import read_config
+from atom_fast._adapters.openai_request import read_request
 from atom_fast._base.arguments import (
     MAX_SEED,
     check_size,
@@ -31,9 +34,6 @@ from atom_fast._contract.declarations import (
     declarations_of,
     parameter,
 )
-from atom_fast._contract.foreign import Given
-from atom_fast._contract.generation_config import read_config
-from atom_fast._contract.openai_request import read_request
 
 MAX_VOCAB = 1 << 20
 MAX_HISTORY = 1 << 28

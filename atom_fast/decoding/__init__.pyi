@@ -5,7 +5,6 @@ from ._generate import generate_stream as generate_stream
 from ._logits_processor import SamplerLogitsProcessor as SamplerLogitsProcessor
 from ._output import Completion as Completion
 from ._output import Delta as Delta
-from ._packets import PacketSampler as PacketSampler
 from ._surgery import generate_with_surgery as generate_with_surgery
 from ._text import TextStream as TextStream
 

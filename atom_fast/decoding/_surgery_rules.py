@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast._adapters.tokenizers import ID_STREAM, check_tokenizer
+from atom_fast._base import utf8
 from atom_fast._base.bitmask import pack_ranges, unpack_bits
-from atom_fast.decoding import _utf8
 from atom_fast.grammar import Grammar, GrammarError, Vocabulary, vocabulary_of
 
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -55,7 +55,7 @@ class Utf8Rules(Rules):
     def start(self, size: int, known: int) -> None:
         super().start(size, known)
         permitted = np.pad(self._unmasked[:_BYTES], (0, max(0, _BYTES - size)))
-        self._bytes, self._moves = _utf8.automaton(permitted)
+        self._bytes, self._moves = utf8.automaton(permitted)
         between = np.isin(np.arange(size), np.array([ID_STREAM.eos_id, *ID_STREAM.markers]))
         self._between = (self._unmasked & between)[_BYTES:]
         if not self._bytes[0].any() and not self._between.any():
@@ -64,7 +64,7 @@ class Utf8Rules(Rules):
             )
 
     def allowed(self, steps_after: int) -> NDArray[np.bool_]:
-        ends_in_time = np.take(_utf8.MISSING_BYTES, self._moves[self._state]) <= steps_after
+        ends_in_time = np.take(utf8.MISSING_BYTES, self._moves[self._state]) <= steps_after
         parts = self._bytes[self._state] & ends_in_time, self._between & (self._state == 0)
         return np.concatenate(parts)[: len(self._unmasked)]
 

@@ -3,6 +3,7 @@ from ._draws import Verified as Verified
 from ._errors import SamplingError as SamplingError
 from ._errors import Status as Status
 from ._head import OutputHead as OutputHead
+from ._packets import PacketSampler as PacketSampler
 from ._sample import sample as sample
 from ._sampler import Sampler as Sampler
 from ._sampler import SamplingParams as SamplingParams

@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from atom_fast import Atomizer, PacketSampler, Sampler, SamplingError, SamplingParams
+from atom_fast._base import utf8
 from atom_fast._contract.params import DECLARATIONS
-from atom_fast.decoding import _utf8
 from atom_fast.reference import packets as reference
 from atom_fast.reference.sampler import RowFailure
 
@@ -258,7 +258,7 @@ def test_a_prompts_packets_count_towards_a_cycle():
 
 
 def test_the_automaton_spells_exactly_the_characters():
-    allowed, moves = _utf8.automaton(np.ones(256, np.bool_))
+    allowed, moves = utf8.automaton(np.ones(256, np.bool_))
 
     def endings(state):
         for byte in np.flatnonzero(allowed[state]).tolist():
@@ -268,7 +268,7 @@ def test_the_automaton_spells_exactly_the_characters():
     after = {}
     for state in range(1, len(allowed)):
         after[state] = list(endings(state))
-        assert set(map(len, after[state])) == {_utf8.MISSING_BYTES[state]}
+        assert set(map(len, after[state])) == {utf8.MISSING_BYTES[state]}
     points = [*range(0xD800), *range(0xE000, 0x110000)]
     assert b"".join(endings(0)) == "".join(map(chr, points)).encode()
 

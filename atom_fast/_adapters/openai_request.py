@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from atom_fast._adapters.foreign import Given, refuse_unsupported
 from atom_fast._base.arguments import MAX_SEED, integer, items, pairs
-from atom_fast._contract.foreign import Given, refuse_unsupported
 
 _NUMBERS = ("temperature", "top_p", "min_p")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")

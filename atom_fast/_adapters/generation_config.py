@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from atom_fast._adapters.foreign import Given, refuse_unsupported
 from atom_fast._base.arguments import integer, items, optional_flag, pairs, real
-from atom_fast._contract.foreign import Given, refuse_unsupported
 
 _DEFAULT_TOP_K = 50  # `generate` fills it in. Its other defaults change nothing.
 

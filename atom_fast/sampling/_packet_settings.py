@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast import _native
+from atom_fast._base import utf8
 from atom_fast._base.arguments import integer, non_negative, optional_flag
 from atom_fast._base.bitmask import unpack_bits
 from atom_fast._base.tensors import LOGIT_TYPES
 from atom_fast._contract.layout import pack
 from atom_fast._contract.params import DECLARATIONS, SamplingParams, checked_params, float32
-from atom_fast.decoding import _utf8
 
 BYTES = 256
 MAX_SPAN_BYTES = 4096
@@ -66,7 +66,7 @@ def new_drawer(settings: Settings) -> _native.PacketDrawer:
     for_bytes = pack(params, BYTES)
     permitted = unpack_bits(for_bytes.permitted, BYTES)
     if settings.valid_utf8:
-        allowed, moves = _utf8.automaton(permitted)
+        allowed, moves = utf8.automaton(permitted)
     else:
         allowed, moves = permitted[None], np.zeros((1, BYTES), np.uint8)
     if not allowed[0].any():

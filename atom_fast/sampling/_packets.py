@@ -7,16 +7,16 @@ import torch
 
 from atom_fast._base.arguments import MAX_COUNT, MAX_SEED, integer, items, optional_flag
 from atom_fast._base.pickles import PickledByName
+from atom_fast._base.utf8 import MISSING_BYTES, unfinished_character
 from atom_fast._contract.params import SamplingParams
-from atom_fast.decoding._packet_place import Place, started
-from atom_fast.decoding._packet_settings import (
+from atom_fast.sampling._packet_place import Place, started
+from atom_fast.sampling._packet_settings import (
     Settings,
     checked_settings,
     new_drawer,
     saved_settings,
 )
-from atom_fast.decoding._utf8 import MISSING_BYTES, unfinished_character
-from atom_fast.sampling import resolve_seed
+from atom_fast.sampling._rows import resolve_seed
 
 _VERSION = "packet-sampler-v1"
 

@@ -8,11 +8,11 @@ import torch
 
 from atom_fast._base.errors import Status
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
+from atom_fast._base.utf8 import unfinished_character
 from atom_fast._contract.params import is_greedy
 from atom_fast._native import PacketDrawer
-from atom_fast.decoding._packet_settings import BYTES, Settings
-from atom_fast.decoding._utf8 import unfinished_character
 from atom_fast.sampling import SamplingError
+from atom_fast.sampling._packet_settings import BYTES, Settings
 
 _REDRAWS = 8
 _STREAMS_OF_A_DRAW = 1 << 16  # One for the length, then one for each byte.
