@@ -44,8 +44,6 @@ MAX_PHRASE = 1024
 NUCLEUS_SLACK = 1 - 2.0**-21
 
 DIALECTS = ("transformers", "vllm", "llama.cpp")
-# The parameters that the first release lacks, and that a `sampler-v1` state cannot hold.
-ADDITIONS = frozenset({"allowed_tokens", "dialect"})
 
 _MAX_FORCED_STEP = (1 << 31) - 1
 _FLOAT32_MAX = 2.0**128 - 2.0**104
@@ -401,9 +399,6 @@ class SamplingParams(PickledByName):
             if values[name] is not declared.default:
                 values[name] = declared.check(name, values[name])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return without_unused_additions(vars(self))
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An older pickle lacks the parameters that came later.
         vars(self).update({name: each.default for name, each in DECLARATIONS.items()}, **state)
@@ -433,15 +428,6 @@ def _checked(found: Mapping[str, Given]) -> dict[str, Any]:
 
 def as_dict(params: SamplingParams) -> dict[str, Any]:
     return {name: getattr(params, name) for name in DECLARATIONS}
-
-
-def without_unused_additions(values: Mapping[str, Any]) -> dict[str, Any]:
-    """So that what uses no later parameter is stored as the first release stored it."""
-    return {
-        name: value
-        for name, value in values.items()
-        if name not in ADDITIONS or value != DECLARATIONS[name].default
-    }
 
 
 def checked_params(params: Any) -> SamplingParams:

@@ -9,20 +9,14 @@ from numpy.typing import NDArray
 
 from atom_fast._base.arguments import MAX_SEED, integer, items, one_per_row
 from atom_fast._base.errors import Status
-from atom_fast._contract.params import (
-    ADDITIONS,
-    SamplingParams,
-    as_dict,
-    checked_params,
-    without_unused_additions,
-)
+from atom_fast._contract.params import SamplingParams, as_dict, checked_params
 from atom_fast.sampling._arguments import NO_TOKENS, token_ids
 
 MAX_ROWS = 1 << 20
 MAX_STREAM = (1 << 31) - 1  # One word of the generator's counter, which the kernels read as int32.
 
-_V1, _V2 = "sampler-v1", "sampler-v2"
-_MAX_V1_STREAM = 1 << 20  # The first release refuses a state with a higher one.
+# Each has parameters that the one before lacks, and those take their defaults.
+_VERSIONS = ("sampler-v1", "sampler-v2")
 
 
 class RowValues(NamedTuple):
@@ -58,27 +52,18 @@ def new_rows(
 
 
 def saved_state(rows: Sequence[RowValues], vocab_size: int) -> dict[str, Any]:
-    """In the oldest version that can hold the rows, so that older releases read what they can."""
     saved = [
-        {
-            **row._asdict(),
-            "params": without_unused_additions(as_dict(row.params)),
-            "history": row.history.tolist(),
-        }
+        {**row._asdict(), "params": as_dict(row.params), "history": row.history.tolist()}
         for row in rows
     ]
-    fits_v1 = all(
-        ADDITIONS.isdisjoint(row["params"]) and row["stream"] <= _MAX_V1_STREAM for row in saved
-    )
-    return {"version": _V1 if fits_v1 else _V2, "vocab_size": vocab_size, "rows": saved}
+    return {"version": _VERSIONS[-1], "vocab_size": vocab_size, "rows": saved}
 
 
 def loaded_rows(state: Any, rows: int, vocab_size: int, max_history: int) -> list[RowValues]:
     version = _field(state, "version", "state")
-    if version not in (_V1, _V2):
-        raise ValueError(
-            f"state has version {version!r}, but this release reads {_V1!r} and {_V2!r}"
-        )
+    if version not in _VERSIONS:
+        known = ", ".join(map(repr, _VERSIONS))
+        raise ValueError(f"state has version {version!r}, but this release reads {known}")
     saved_size = _field(state, "vocab_size", "state")
     if saved_size != vocab_size:
         raise ValueError(f"state has vocab_size {saved_size}, but the sampler has {vocab_size}")

@@ -107,7 +107,7 @@ def test_a_bad_state_is_named_and_changes_nothing(backend):
     bad = [
         ("state", None),
         ("version", {}),
-        ("version", {**before, "version": "sampler-v3"}),
+        ("version", {**before, "version": "sampler-v99"}),
         ("vocab_size", {**before, "vocab_size": SIZE + 1}),
         ("rows", {**before, "rows": [first]}),
         ("rows", {**before, "rows": [first, None]}),

@@ -1,7 +1,6 @@
-"""A state is written in the oldest version that holds it. Never re-record the specimens."""
+"""States of each version load. Never re-record the specimens."""
 
 import json
-import pickle
 from pathlib import Path
 
 import pytest
@@ -26,30 +25,8 @@ def test_a_version_2_state_keeps_loading(backend):
 
 
 @pytest.mark.parametrize("recorded", [V1, V2], ids=["v1", "v2"])
-def test_a_state_is_written_back_as_it_was_recorded(recorded):
-    assert json.dumps(resumed(REFERENCE, recorded).state_dict()) == json.dumps(recorded["state"])
-
-
-@pytest.mark.parametrize(
-    ("fields", "stream", "version"),
-    [
-        ({"allowed_tokens": None, "dialect": "transformers"}, 2**20, "sampler-v1"),
-        ({}, 2**20 + 1, "sampler-v2"),
-        ({"allowed_tokens": [3]}, 0, "sampler-v2"),
-        ({"dialect": "vllm"}, 0, "sampler-v2"),
-    ],
-)
-def test_one_row_that_needs_it_makes_a_state_version_2(fields, stream, version):
-    sampler = REFERENCE.sampler(Params(), 9, rows=2)
-    sampler.reset(1, Params(**fields), stream=stream)
-    assert sampler.state_dict()["version"] == version
-    assert pickle.loads(pickle.dumps(sampler)).state_dict() == sampler.state_dict()
-    sampler.reset(1, Params())
-    assert sampler.state_dict()["version"] == "sampler-v1"
-
-
-def test_a_pickle_holds_a_later_parameter_only_if_it_is_used():
-    released = V1["state"]["rows"][0]["params"]
-    assert list(Params(**released).__reduce_ex__(2)[2]) == list(released)
-    for params in (Params(**released), Params(allowed_tokens=[1]), Params(dialect="llama.cpp")):
-        assert vars(pickle.loads(pickle.dumps(params))) == vars(params)
+def test_a_state_is_loaded_whole(recorded):
+    rows = resumed(REFERENCE, recorded).state_dict()["rows"]
+    for row, old in zip(rows, recorded["state"]["rows"], strict=True):
+        assert Params(**row["params"]) == Params(**old["params"])
+        assert {**row, "params": None} == {**old, "params": None}
