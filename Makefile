@@ -10,12 +10,14 @@ NATIVE := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.inl')
 CHECKS := $(basename $(notdir $(wildcard tests/native/check_*.cpp)))
 CHECK_FLAGS := -std=c++17 -O2 -ffp-contract=off -pthread -Wall -Wno-psabi -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+LLAMA ?= build/llama
+LLAMA_LIBRARY := $(abspath $(LLAMA))/lib/libllama.$(if $(filter Darwin,$(shell uname)),dylib,so)
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
 .PHONY: bench report gpu-check gpu-sanitize gpu-rehearsal sanitize neon-check
-.PHONY: kernel-counts oldest-triton newest-triton oldest-transformers
+.PHONY: llama-check oldest-triton newest-triton oldest-transformers
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
@@ -74,6 +76,8 @@ $(VENV)/bench-ready: $(VENV)/ready
 	$(INSTALL) --editable '.[bench]'
 	touch $@
 
+# The cases of llama.cpp run once `make llama-check` has fetched it.
+bench: export ATOM_FAST_LLAMA_LIBRARY ?= $(wildcard $(LLAMA_LIBRARY))
 bench: build $(VENV)/bench-ready
 	mkdir -p $(RESULTS)
 	$(BIN)/python -m pytest benchmarks -q --ignore benchmarks/gpu --benchmark-quiet \
@@ -123,9 +127,15 @@ build/neon/check_%: $(NATIVE)
 	mkdir -p $(@D)
 	$(ARM_CXX) $(CHECK_FLAGS) -static $(CHECK_SOURCES) -o $@
 
-# Needs no GPU.
-kernel-counts: build
-	$(BIN)/python -m benchmarks.kernel_counts
+# benchmarks/peers.py has the layouts of this build's llama.h.
+$(LLAMA)/ready:
+	micromamba create --yes --quiet --prefix $(abspath $(LLAMA)) --override-channels \
+		--channel conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+llama-check: build $(LLAMA)/ready
+	ATOM_FAST_LLAMA_LIBRARY=$(LLAMA_LIBRARY) $(BIN)/python -m pytest \
+		tests/sampling/test_dialects_outside.py -k llama_cpp
 
 # Triton 3.6's interpreter fails on loops with run-time bounds under NumPy 2.4.
 oldest-triton: build

@@ -10,9 +10,8 @@ import psutil
 import pytest
 
 from atom_fast import SamplingParams
-from benchmarks.baseline import ROOT
 from benchmarks.gpu.journal import append, read_records
-from benchmarks.gpu.runner import Stage, run_stages
+from benchmarks.gpu.runner import ROOT, Stage, run_stages
 from benchmarks.results import read_run
 
 pytestmark = pytest.mark.slow

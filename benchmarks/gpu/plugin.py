@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu.journal import JOURNAL_VARIABLE, STAGE_VARIABLE, append
-from benchmarks.gpu.release import import_atom_fast
 
 _HUNG_AFTER_SECONDS = 120
 
@@ -17,11 +16,6 @@ _HUNG_AFTER_SECONDS = 120
 def pytest_configure(config: pytest.Config) -> None:
     # With xdist, every report reaches the controller, and so does the death of a worker.
     config.pluginmanager.register(_Watchdog() if hasattr(config, "workerinput") else _Recorder())
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests() -> None:
-    import_atom_fast()
 
 
 class _Recorder:

@@ -1,6 +1,5 @@
-"""Fills Triton's cache on all cores: with every variant, or with every setting of the sweep."""
+"""Fills Triton's cache with every setting of the sweep, on all cores."""
 
-import argparse
 import contextlib
 import dataclasses
 import itertools
@@ -12,11 +11,7 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.gpu.release import import_atom_fast
-
-import_atom_fast()
-
-from atom_fast.kernels import variants  # noqa: E402
+from atom_fast.kernels import variants
 
 Change = dict[str, int]
 
@@ -33,22 +28,16 @@ def sweep_changes() -> dict[str, Change]:
     }
 
 
-def compile_kernel(target: Any, dtype: torch.dtype, aligned: bool, change: Change, at: int) -> None:
+def compile_kernel(target: Any, change: Change, at: int) -> None:
     # The case that needs this kernel meets the same error, and records it.
     with contextlib.suppress(Exception):
-        variants.variant(dtype, aligned, variants.Tiles(**change), None)[at].compile(target)
+        variants.variant(torch.bfloat16, True, variants.Tiles(**change), None)[at].compile(target)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sweep", action="store_true")
-    if parser.parse_args().sweep:
-        wanted = [torch.bfloat16], [True], sweep_changes().values()
-    else:
-        wanted = [torch.bfloat16, torch.float32], [True, False], [{}]
     target = triton.runtime.driver.active.get_current_target()
     kernels = len(variants.variant(torch.bfloat16, True, variants.Tiles(), None))
-    jobs = itertools.product([target], *wanted, range(kernels))
+    jobs = itertools.product([target], sweep_changes().values(), range(kernels))
     # The workers never touch CUDA, so a fork is safe, and it spares each the import of torch.
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool:
         list(pool.map(compile_kernel, *zip(*jobs, strict=True)))

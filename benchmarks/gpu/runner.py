@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.baseline import ROOT
 from benchmarks.gpu.journal import JOURNAL_VARIABLE, STAGE_VARIABLE, Record, append, read_records
 
 Command = Sequence[str]
 
+ROOT = Path(__file__).parents[2]
 _NO_CASE_SELECTED = 5  # pytest's exit status
 _KEPT_OUTPUT = 2000
 

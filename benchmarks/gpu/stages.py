@@ -5,9 +5,6 @@ from collections.abc import Collection
 
 from benchmarks.gpu.runner import Command, Stage
 
-RELEASE_VARIABLE = "ATOM_FAST_GPU_RELEASE"
-
-_AS_RELEASE = ("env", f"{RELEASE_VARIABLE}=1")
 _SCORING = ("tests/scoring/test_nats.py", "tests/scoring/test_token_logprobs.py")
 _SUITE = ("tests/kernels", "tests/sampling", *_SCORING, "tests/test_docs.py")
 
@@ -26,8 +23,6 @@ def chosen(names: Collection[str], rehearsal: bool, keywords: str) -> list[Stage
         [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"],
         _module("benchmarks.kernel_resources"),  # It leaves every variant in Triton's cache.
     ]
-    if not names or "release" in names:
-        builds.append(_module("benchmarks.baseline"))
     return [Stage("prepare", 90, builds), *stages]
 
 
@@ -42,18 +37,15 @@ def _checks(rehearsal: bool, keywords: str) -> list[Stage]:
         paths = (f"benchmarks/gpu/test_{name}.py" for name in names)
         return tests(*paths, workers=workers, among=among)
 
-    compile_all = _module("benchmarks.gpu.precompile")
-    for_sweep = [] if rehearsal else [["nice", "-n19", *compile_all, "--sweep"]]
-    for_later = [] if rehearsal else [["nice", *_AS_RELEASE, *compile_all], *for_sweep]
+    for_sweep = [] if rehearsal else [["nice", "-n19", *_module("benchmarks.gpu.precompile")]]
     suite = ["tests/kernels/test_launches.py"] if rehearsal else _SUITE
     return [
-        Stage("tokens", 60, [cases("tokens", workers=4)], for_later),
+        Stage("tokens", 60, [cases("tokens", workers=4)], for_sweep),
         Stage(
-            "tests", 90, [tests(*suite, workers=8, among="triton or cuda or kernels")], for_later
+            "tests", 90, [tests(*suite, workers=8, among="triton or cuda or kernels")], for_sweep
         ),
         # From here on the cases are timed, so each has the machine to itself.
         Stage("steps", 50, [cases("floors", "steps")]),
-        Stage("release", 40, [[*_AS_RELEASE, *cases("steps")]]),
         Stage("peers", 40, [cases("peers", among="not test_compiled")]),
         Stage("features", 40, [cases("features", "step_with_logprobs", "speculation")]),
         *(Stage("precompile", 0, [job], may_be_cut=True) for job in for_sweep),

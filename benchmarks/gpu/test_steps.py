@@ -1,15 +1,13 @@
-"""The time and memory of `Sampler.step`. One stage runs these on the release's `atom_fast`."""
+"""The time and memory of `Sampler.step`."""
 
 import pytest
 import torch
 
-from benchmarks.baseline import COMMIT
 from benchmarks.gpu.device import DEVICE, graph_time, kernel_times, peak_bytes, sized, wall_time
-from benchmarks.gpu.release import IS_RELEASE
 from benchmarks.gpu.workloads import EVERYTHING, HISTORY_ROOM, MAIN, TIMED, TOP_P, Workload
 from benchmarks.harness import within_microseconds
 
-LABEL, ROLE = (COMMIT, "peer") if IS_RELEASE else ("atom_fast", "ours")
+OURS = "atom_fast"
 ROOMS = {"default room": None, f"room for {HISTORY_ROOM:,} tokens": HISTORY_ROOM}
 
 
@@ -19,7 +17,7 @@ def test_in_a_graph(results, workload):
     quartiles = graph_time(workload.calls(sampler.step))
     sampler.check()
     target = workload.microseconds and within_microseconds(workload.microseconds)
-    results.time(workload.table, str(workload), LABEL, quartiles, ROLE, target)
+    results.time(workload.table, str(workload), OURS, quartiles, "ours", target)
 
 
 @pytest.mark.parametrize("room", ROOMS)
@@ -30,7 +28,7 @@ def test_host_time(results, recipe, room):
     quartiles = wall_time(workload.calls(sampler.step), with_device=False)
     sampler.check()
     table, case = "GPU host time of an eager step", f"{workload}; {room}"
-    results.time(table, case, LABEL, quartiles, ROLE, within_microseconds(40))
+    results.time(table, case, OURS, quartiles, "ours", within_microseconds(40))
 
 
 @pytest.mark.parametrize("room", ROOMS)
@@ -41,7 +39,7 @@ def test_scratch(results, recipe, room):
     out = torch.empty(len(batch[0]), dtype=torch.int64, device=DEVICE)
     size = peak_bytes(lambda: sampler.step(*batch, out=out))
     sampler.check()
-    results.cell("GPU scratch memory", f"{workload}; {room}", LABEL, size / 1e6, "MB")
+    results.cell("GPU scratch memory", f"{workload}; {room}", OURS, size / 1e6, "MB")
 
 
 # Last, as launches stay slower once the profiler has run.
@@ -51,4 +49,4 @@ def test_by_kernel(results, workload):
     if not times:
         pytest.skip("the profiler sees no kernels on this machine")
     for kernel, seconds in times.items():
-        results.cell(f"GPU by kernel, {LABEL}", str(workload), kernel, seconds * 1e6, "µs")
+        results.cell("GPU by kernel", str(workload), kernel, seconds * 1e6, "µs")

@@ -1,4 +1,4 @@
-"""The sampler's inputs for checks and timings. The release runs them too, so use public names."""
+"""The sampler's inputs for checks and timings."""
 
 import functools
 import math

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+from benchmarks.kernel_resources import programs_per_processor
 
 
 @functools.cache
@@ -26,6 +26,7 @@ def compiled_for(arch):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_variant_compiles_well(arch, dtype):
@@ -50,3 +51,21 @@ def test_every_variant_compiles_well(arch, dtype):
         }
         # An explicit rounding mode also forbids the assembler to fuse.
         assert arithmetic == {"add.rn.f32", "sub.rn.f32", "mul.rn.f32", "div.rn.f32"}
+
+
+@pytest.mark.parametrize(
+    ("arch", "warps", "registers", "shared_bytes", "expected"),
+    [
+        (90, 8, 128, 0, 2),
+        (90, 8, 129, 0, 1),
+        (90, 4, 73, 0, 6),  # As 80 registers.
+        (90, 1, 96, 0, 20),  # Five warps for each scheduler.
+        (90, 16, 16, 0, 4),
+        (90, 1, 16, 0, 32),
+        (80, 4, 32, 82 * 1024, 1),
+        (90, 4, 32, 82 * 1024, 2),
+        (75, 4, 32, 0, None),
+    ],
+)
+def test_programs_per_processor(arch, warps, registers, shared_bytes, expected):
+    assert programs_per_processor(arch, warps, registers, shared_bytes) == expected
