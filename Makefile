@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 RESULTS := build/results
+BENCHMARKS ?= benchmarks
 # Most installed modules are never imported, so Python compiles the others on first use.
 INSTALL := ATOM_FAST_SKIP_EXTENSION=1 $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
@@ -80,11 +81,11 @@ $(VENV)/bench-ready: $(VENV)/ready
 bench: export ATOM_FAST_LLAMA_LIBRARY ?= $(wildcard $(LLAMA_LIBRARY))
 bench: build $(VENV)/bench-ready
 	mkdir -p $(RESULTS)
-	$(BIN)/python -m pytest benchmarks -q --ignore benchmarks/gpu --benchmark-quiet \
+	$(BIN)/python -m pytest $(BENCHMARKS) -q --ignore benchmarks/gpu --benchmark-quiet \
 		--benchmark-json $(RESULTS)/cpu.json
 	$(BIN)/python -m benchmarks.report $(RESULTS)/cpu.json
 
-# Rewrites the tables and the chart from whichever results are there, and keeps the others.
+# Rewrites the tables that the last runs measured, and keeps the others.
 report: build $(VENV)/bench-ready
 	$(BIN)/python -m benchmarks.report --write $(wildcard $(RESULTS)/cpu.json $(RESULTS)/gpu.jsonl)
 

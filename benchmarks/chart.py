@@ -1,46 +1,17 @@
-"""The docs' charts. Figures span several powers of ten, so they are dots on a log axis."""
+"""The README's chart. Figures span several powers of ten, so they are dots on a log axis."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.results import Run, duration, figure
-from benchmarks.summary import ATOMIZER
 
 OURS = "atom_fast"
 STYLES = (("#0b6bcb", "o"), ("#c96f00", "s"), ("#5f656e", "D"), ("#2f8555", "^"), ("#8e44ad", "v"))
 
 
-class Axis(NamedTuple):
-    label: str
-    describe: Callable[[float], str]
-
-
-def charts_of(run: Run) -> dict[str, Figure]:
-    """By file name."""
-    if run.kind == "gpu":
-        return {"gpu.svg": _sampler_chart(run, "GPU by filter")}
-    return {
-        "atomizer.svg": _atomizer_chart(run),
-        "sampler.svg": _sampler_chart(run, "sampler by filter"),
-    }
-
-
-def _atomizer_chart(run: Run) -> Figure:
-    rates = {}
-    for highlight in ATOMIZER:
-        case = highlight.case(run)
-        times = {OURS: case.ours, "our Python reference": case.others["reference"]}
-        title = highlight.title.replace("`", "").replace(": ", "\n")
-        rates[title] = {name: 1e-6 / seconds for name, seconds in times.items()}
-    axis = Axis("MB/s of English (log scale, right is faster)", lambda x: f"{figure(x)} MB/s")
-    return _dots(f"The atomizer on one thread ({run.hardware})", rates, axis)
-
-
-def _sampler_chart(run: Run, table: str) -> Figure:
+def save_chart(run: Run, table: str, path: Path) -> None:
     steps = {}
     for case in run.cases:
         peers = {name: case.others[name] for name in case.others if name not in case.limits}
@@ -48,12 +19,13 @@ def _sampler_chart(run: Run, table: str) -> Figure:
         if case.table == table and peers:
             times = {OURS: case.ours, **peers}
             steps[case.name.replace("; ", "\n")] = {name: 1e6 * times[name] for name in times}
-    axis = Axis("µs per step (log scale, left is faster)", lambda x: duration(x / 1e6))
-    where = f"an {run.hardware}" if run.kind == "gpu" else f"one thread ({run.hardware})"
-    return _dots(f"One sampling step on {where}", steps, axis)
+    chart = _dots(f"One sampling step on one thread ({run.hardware})", steps)
+    # The same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": OURS, "svg.fonttype": "none"}):
+        chart.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _dots(title: str, rows: dict[str, dict[str, float]], axis: Axis) -> Figure:
+def _dots(title: str, rows: dict[str, dict[str, float]]) -> Figure:
     """Each entry of a row has its own line, so that labels cannot collide."""
     names = list(dict.fromkeys(name for values in rows.values() for name in values))
     chart = Figure(figsize=(8, 1.2 + (0.1 + 0.15 * len(names)) * len(rows)), layout="constrained")
@@ -63,12 +35,14 @@ def _dots(title: str, rows: dict[str, dict[str, float]], axis: Axis) -> Figure:
         points = [(row[name], at + offset) for at, row in enumerate(rows.values()) if name in row]
         axes.scatter(*zip(*points, strict=True), label=name, color=colour, marker=marker)
         for point in points:
-            text = axis.describe(point[0])
+            text = duration(point[0] / 1e6)
             axes.annotate(text, point, (7, 0), textcoords="offset points", va="center", fontsize=8)
     for at in range(0, len(rows), 2):
         axes.axhspan(at - 0.5, at + 0.5, color="#f1f3f5", zorder=0)
     axes.set_yticks(range(len(rows)), list(rows), fontsize=9)
-    axes.set(xscale="log", xlabel=axis.label, ylim=(len(rows) - 0.5, -0.5))
+    axes.set(
+        xscale="log", xlabel="µs per step (log scale, left is faster)", ylim=(len(rows) - 0.5, -0.5)
+    )
     axes.set_xlim(right=axes.get_xlim()[1] * 3)
     axes.xaxis.set_major_formatter(lambda value, _: figure(value))
     axes.tick_params(left=False)
@@ -76,9 +50,3 @@ def _dots(title: str, rows: dict[str, dict[str, float]], axis: Axis) -> Figure:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(names), frameon=False)
     chart.suptitle(title, fontsize=11)
     return chart
-
-
-def save_chart(chart: Figure, path: Path) -> None:
-    # The same results give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": OURS, "svg.fonttype": "none"}):
-        chart.savefig(path, metadata={"Date": None, "Creator": None})

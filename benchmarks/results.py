@@ -2,16 +2,14 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.journal import read_records
 from benchmarks.harness import Target
-
-SWEEP = "Sweep of the tiles"  # A table for tuning, which the docs leave out.
 
 
 @dataclass
@@ -68,13 +66,10 @@ class Case:
         )
 
 
-class MissingCase(LookupError):
-    """The results come from only part of the benchmarks."""
-
-
 @dataclass
 class Run:
     kind: str  # "cpu" or "gpu"
+    commit: str
     hardware: str
     versions: str
     cases: list[Case]
@@ -87,12 +82,32 @@ class Run:
             cells = self.grids.setdefault(table, {}).setdefault(row, {})
             cells[column] = cell.get("text") or f"{figure(cell['value'])} {cell['unit']}"
 
-    def find(self, table: str, pattern: str) -> Case:
-        """The first case of `table` whose name matches the shell-style `pattern`."""
-        for case in self.cases:
-            if case.table == table and fnmatchcase(case.name, pattern):
-                return case
-        raise MissingCase(f"the {self.kind} results have no case '{table}: {pattern}'")
+    def tables(self) -> dict[str, list[list[str]]]:
+        """By title. The first row holds the headings."""
+        tables = {
+            title: _case_rows([case for case in self.cases if case.table == title])
+            for title in dict.fromkeys(case.table for case in self.cases)
+        }
+        for title, grid in self.grids.items():
+            columns = list(dict.fromkeys(column for cells in grid.values() for column in cells))
+            body = [[row, *(cells.get(x, "") for x in columns)] for row, cells in grid.items()]
+            tables[title] = [["Case", *columns], *body]
+        return tables
+
+
+def _case_rows(cases: Sequence[Case]) -> list[list[str]]:
+    labels = list(dict.fromkeys(label for case in cases for label in case.others))
+    limits = {label for case in cases for label in case.limits}
+    headings = [
+        f"time / {label}" if label in limits else f"speed-up on {label}" for label in labels
+    ]
+    body = [[case.name, case.speed, *map(case.versus, labels)] for case in cases]
+    return [["Case", "atom_fast", *headings], *body]
+
+
+def commit_name(info: dict[str, Any]) -> str:
+    """From pytest-benchmark's record, whose id is a word if git cannot tell."""
+    return info["id"][:7] if len(info["id"]) >= 40 else "(unknown)"
 
 
 def software_versions() -> dict[str, str]:
@@ -125,7 +140,13 @@ def _read_cpu_run(path: Path) -> Run:
     cpu = f"{machine['cpu'].get('brand_raw', machine['machine'])}, {machine['cpu']['count']} cores"
     versions = {"Python": machine["python_version"], **machine["software"]}
     measured = [case for case in cases.values() if case.ours]
-    run = Run("cpu", f"{cpu}, {machine['isa']}", _listed(versions), measured)
+    run = Run(
+        "cpu",
+        commit_name(results["commit_info"]),
+        f"{cpu}, {machine['isa']}",
+        _listed(versions),
+        measured,
+    )
     for entry in results["benchmarks"]:
         run.add_cells(entry["extra_info"])
     return run
@@ -133,7 +154,7 @@ def _read_cpu_run(path: Path) -> Run:
 
 def _read_gpu_run(path: Path) -> Run:
     machine, *records = read_records(path)
-    run = Run("gpu", machine["hardware"], _listed(machine["versions"]), [])
+    run = Run("gpu", machine["commit"], machine["hardware"], _listed(machine["versions"]), [])
     cases: dict[tuple[str, str], Case] = {}
     for record in records:
         for entry in record.get("times", ()):

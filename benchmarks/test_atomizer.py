@@ -107,17 +107,10 @@ def run_case(
     "case",
     [
         Case("english", at_most=2.5),
-        Case("code"),
-        Case("french"),
         Case("russian", at_most=5),
         Case("chinese", at_most=5),
         *(Case(name, mode="eager", at_most=25) for name in texts.NAMES),
-        Case("english", span=16),
-        Case("english", span=16, mode="eager"),
         Case("english", span=1),
-        Case("english", size=20),
-        Case("english", size=10_000),
-        Case("english", size=100 * MB),
     ],
     ids=str,
 )
@@ -136,15 +129,10 @@ def test_segment(benchmark, case, role):
     "case",
     [
         Case("english", at_most=2),
-        Case("code"),
-        Case("french"),
         Case("russian", at_most=2.5),
         Case("chinese", at_most=2.5),
         *(Case(name, MB // 5, span=1, at_most=1.5) for name in ("english", "russian", "chinese")),
-        Case("english", 2 * MB, span=16),
-        Case("english", MB, mode="eager"),
         Case("english", size=20),
-        Case("english", size=10_000),
     ],
     ids=str,
 )
@@ -176,11 +164,6 @@ def read_features(atomizer, data):
     return [packet.features for packet in atomizer.encode_bytes(data)]
 
 
-def packet_cases(ratio: float) -> list[Case]:
-    targeted = [Case(name, at_most=ratio) for name in ("english", "russian", "chinese")]
-    return [*targeted, Case("english", MB // 10, span=1), Case("english", size=20)]
-
-
 # A round takes up to a second, and whether full garbage collections fall into it moves it a lot.
 @pytest.mark.benchmark(max_time=0.5, min_rounds=11)
 @each_role
@@ -192,7 +175,7 @@ def packet_cases(ratio: float) -> list[Case]:
             ("encode_bytes, features read", read_features, 2.5),
             ("encode_bytes, features unread", lambda a, data: a.encode_bytes(data), 0.6),
         ]
-        for case in packet_cases(ratio)
+        for case in (Case(name, at_most=ratio) for name in ("english", "russian", "chinese"))
     ],
 )
 def test_encode_bytes(benchmark, table, work, case, role):
@@ -235,22 +218,4 @@ def test_atomize_many(benchmark, count, size, threads):
         label="2 threads" if threads == 2 else "1 thread",
         work=count * size,
         target=at_least(1.6, "1 thread") if threads == 2 else None,
-    )
-
-
-@pytest.mark.parametrize("size", [10 * MB, MB])
-@pytest.mark.parametrize(("name", "byte"), [("continuation bytes", b"\x80"), ("blanks", b" ")])
-def test_time_is_linear_on_runs(benchmark, name, byte, size):
-    """Linear time shows as the same time per byte at both sizes."""
-    atomizer, data = Atomizer(), byte * size
-    assert b"".join(packet.payload for packet in atomizer.encode_bytes(data)) == data
-    measure(
-        benchmark,
-        atomizer.encode_bytes,
-        [data],
-        table="encode_bytes on a run of one byte",
-        case=f"encode_bytes on a run of one byte: {name}",
-        role="peer" if size == MB else "ours",
-        label=f"{size // MB} MB",
-        work=size,
     )

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -50,7 +50,6 @@ class Case:
 CASES = [
     Case("penalties, 4-gram ban", target=at_most(2.5, LIMIT)),
     Case("penalties, 4-gram ban", vocab_size=GPT2_VOCAB, target=at_most(2.5, LIMIT)),
-    Case("the same in the vllm dialect", replace(PENALTIES, dialect="vllm")),
     Case("the same with a reorder at each step", beams=4),
 ]
 

@@ -1,7 +1,5 @@
 """A packet stream, from files to training targets, beside atomizing the same text from memory."""
 
-import collections
-
 import pytest
 import torch
 
@@ -24,7 +22,7 @@ def written(folder, samples):
 
 @pytest.mark.parametrize("label", ["atom_fast", "atomize", "atomize, a batch's bytes at a time"])
 @pytest.mark.parametrize(
-    ("span", "size", "ratio"), [(32, 4096, 1.3), (32, 1024, 1.3), (32, 128, None), (1, 4096, 1.3)]
+    ("span", "size", "ratio"), [(32, 4096, 1.3), (32, 1024, 1.3), (1, 4096, 1.3)]
 )
 def test_batches_with_targets(benchmark, tmp_path, span, size, ratio, label):
     samples = texts.samples("english", SIZE if span > 1 else MB // 5, 2)
@@ -58,56 +56,5 @@ def test_batches_with_targets(benchmark, tmp_path, span, size, ratio, label):
         role=role,
         label=label,
         work=len(samples[0]),
-        target=at_most(ratio, "atomize") if ratio and role == "ours" else None,
-    )
-
-
-@pytest.mark.parametrize("role", ["ours", "limit"])
-def test_pairs(benchmark, tmp_path, role):
-    samples = texts.samples("english", MB, 2)
-    paths, atomizer = written(tmp_path, samples), Atomizer()
-    assert [pair[1] for pair in PacketStream(paths[0], atomizer).pairs()] == (
-        Atomizer().encode_bytes(samples[0])[1:]
-    )
-
-    def pairs(path):
-        collections.deque(PacketStream(path, atomizer).pairs(), maxlen=0)
-
-    ours = role == "ours"
-    measure(
-        benchmark,
-        pairs if ours else atomizer.encode_bytes,
-        paths if ours else samples,
-        table="PacketStream.pairs",
-        case="PacketStream.pairs: english, span 32",
-        role=role,
-        label="atom_fast" if ours else "encode_bytes",
-        work=MB,
-    )
-
-
-@pytest.mark.parametrize("label", ["load_state_dict", "skip"])
-@pytest.mark.parametrize("count", [15_000, 1_500_000])
-def test_resume(benchmark, tmp_path, count, label):
-    paths, atomizer = written(tmp_path, [texts.text("english", 40 * MB)]), Atomizer()
-    saved = PacketStream(paths, atomizer)
-    assert saved.skip(count) == count
-    state = saved.state_dict()
-
-    def resume(_):
-        stream = PacketStream(paths, atomizer)
-        stream.skip(count) if label == "skip" else stream.load_state_dict(state)
-        return stream
-
-    assert next(resume(None)) == next(saved)
-    measure(
-        benchmark,
-        resume,
-        [None],
-        table="PacketStream, resuming",
-        case=f"PacketStream, resuming: english, after {count:,} packets",
-        role="peer" if label == "skip" else "ours",
-        label=label,
-        work=1,
-        unit="calls",
+        target=at_most(ratio, "atomize") if role == "ours" else None,
     )

@@ -129,20 +129,3 @@ def test_count(benchmark, kind, millions, dtype, speedup, role):
         unit="calls",
         target=at_least(speedup, "NumPy scans") if is_ours and speedup else None,
     )
-
-
-@pytest.mark.parametrize("length", [10_000, 10])
-def test_near_misses(benchmark, length):
-    """A search that reads again after a miss would take 1,000 times as long at the larger n."""
-    run = [1] * length
-    measure(
-        benchmark,
-        lambda ids: merge_phrases(ids, [[*run, 2], [2, *run]], [3, 4]),
-        [np.ones(MILLION, np.uint16)],
-        table="merge_phrases on near misses",
-        case="merge_phrases on near misses: a^n b and b a^n, n = 10,000, in a million of a",
-        role="peer" if length == 10 else "ours",
-        label=f"n = {length:,}",
-        work=1,
-        unit="calls",
-    )

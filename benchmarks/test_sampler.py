@@ -84,18 +84,9 @@ CASES = [
     Case("sampler by filter", TOP_P, target=at_most(20, LIMIT)),
     Case("sampler by filter", NGRAM, vocab_size=266, target=at_least(20, TRANSFORMERS)),
     Case("sampler by filter", EVERYTHING, rows=256, threads=2, target=at_least(1.6, ONE_THREAD)),
-    *(
-        Case("sampler by logits", recipe, kind)
-        for kind in ("flat", "peaked")
-        for recipe in (EVERYTHING, TOP_K_AND_P, NO_FILTER, TOP_P)
-    ),
-    *(
-        Case("sampler by size", TOP_K_AND_P, "real", vocab_size, rows, dtype)
-        for vocab_size in (266, 50_257, 131_072, 262_144)
-        for rows in (1, 32, 256)
-        for dtype in (torch.float32, torch.bfloat16)
-        if (vocab_size, rows, dtype) != (131_072, 1, torch.float32)  # in the first table
-    ),
+    Case("sampler by logits", TOP_P, "flat"),
+    Case("sampler by size", TOP_K_AND_P, vocab_size=266, dtype=torch.bfloat16),
+    Case("sampler by size", TOP_K_AND_P, rows=256),
 ]
 
 

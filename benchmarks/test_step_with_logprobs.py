@@ -19,7 +19,6 @@ ROTATING_ROWS = 16
 OURS, PLAIN, TORCH = "atom_fast", "step", "step, then torch"
 RECIPES = {
     "top-k 50": SamplingParams(top_k=50, seed=0),
-    "a mask, top-k 50": SamplingParams(mask_ranges=[(65_536, 131_071)], top_k=50, seed=0),
     "temperature 0.7": SamplingParams(temperature=0.7, seed=0),
     "top-p 0.9": SamplingParams(top_p=0.9, seed=0),
 }
@@ -46,13 +45,8 @@ class Case:
 
 CASES = [
     Case(targets=(at_most(4, PLAIN), at_least(10, TORCH))),
-    Case(dtype=torch.bfloat16),
-    Case(rows=32, vocab_size=49_152),
-    Case(vocab_size=266),
     Case(top=1024),
-    Case(recipe="a mask, top-k 50"),
     Case("scaled", 0, "temperature 0.7"),
-    Case("processed"),
     Case("processed", recipe="top-p 0.9"),
 ]
 

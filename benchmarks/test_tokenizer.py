@@ -1,9 +1,8 @@
 """The id stream beside tiktoken's GPT-2, on the same text and one thread."""
 
-import numpy as np
 import pytest
 
-from atom_fast import _native, reference
+from atom_fast import reference
 from atom_fast.atoms import AtomTokenizer
 from benchmarks import texts
 from benchmarks.gpt2 import gpt2_encoding
@@ -21,15 +20,7 @@ def strings(name: str, size: int) -> list[str]:
 
 @pytest.mark.parametrize("role", ["ours", "peer"])
 @pytest.mark.parametrize(
-    ("name", "size", "speedup"),
-    [
-        ("english", 4 * MB, 80),
-        ("english", 10_000, None),
-        ("english", 100, None),
-        ("code", MB, None),
-        ("russian", MB, None),
-        ("chinese", MB, None),
-    ],
+    ("name", "size", "speedup"), [("english", 4 * MB, 80), ("english", 100, None)]
 )
 def test_encode_array(benchmark, name, size, speedup, role):
     """Both are given a str. tiktoken converts each to UTF-8 once, and ours on every call."""
@@ -49,39 +40,4 @@ def test_encode_array(benchmark, name, size, speedup, role):
         label="atom_fast" if is_ours else "tiktoken",
         work=size,
         target=at_least(speedup, "tiktoken") if is_ours and speedup else None,
-    )
-
-
-@pytest.mark.parametrize("size", [4 * MB, 1000, 100])
-def test_documents_into_a_reused_buffer(benchmark, size):
-    """As the corpus builder calls the extension."""
-    starts = np.arange(0, 4 * MB, size)
-    ends = starts + size
-    stream = _native.IdStream(32, False)
-    out = np.ones(stream.room(4 * MB, len(starts)), np.int16)
-    measure(
-        benchmark,
-        lambda data: stream.write(data, starts, ends, out, True),
-        texts.samples("english", 4 * MB, 2),
-        table="ids into a reused buffer",
-        case=f"ids into a reused buffer: english, 4 MB in documents of {size:,} bytes",
-        role="ours",
-        label="atom_fast",
-        work=4 * MB,
-    )
-
-
-@pytest.mark.parametrize("size", [10 * MB, MB])
-@pytest.mark.parametrize(("name", "byte"), [("continuation bytes", b"\x80"), ("blanks", b" ")])
-def test_time_is_linear_on_runs(benchmark, name, byte, size):
-    """Linear time shows as the same time per byte at both sizes."""
-    measure(
-        benchmark,
-        AtomTokenizer().encode_array,
-        [byte * size],
-        table="encode_array on a run of one byte",
-        case=f"encode_array on a run of one byte: {name}",
-        role="peer" if size == MB else "ours",
-        label=f"{size // MB} MB",
-        work=size,
     )

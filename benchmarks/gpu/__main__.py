@@ -8,11 +8,13 @@ import sys
 import time
 from pathlib import Path
 
+from pytest_benchmark.utils import get_commit_info
+
 from benchmarks import report
 from benchmarks.gpu import stages
 from benchmarks.gpu.journal import Record, append, read_records
 from benchmarks.gpu.runner import run_stages
-from benchmarks.results import read_run, software_versions
+from benchmarks.results import commit_name, read_run, software_versions
 
 _MOST_LISTED = 10
 
@@ -40,6 +42,7 @@ def gpu_name() -> str:
 def new_journal(options: argparse.Namespace) -> Path:
     """Only a whole run on a GPU has the name that `make report` reads."""
     machine = {
+        "commit": commit_name(get_commit_info()),
         "hardware": "a rehearsal with no GPU" if options.rehearse else gpu_name(),
         "versions": {"Python": platform.python_version(), **software_versions()},
         "rehearsal": options.rehearse,

@@ -12,7 +12,6 @@ from atom_fast.kernels.variants import Tiles, variant
 from benchmarks.gpu.device import graph_time, sized
 from benchmarks.gpu.precompile import Change, sweep_changes
 from benchmarks.gpu.workloads import EACH_ITS_OWN, MAIN, MIXED, Workload
-from benchmarks.results import SWEEP
 
 # All are aligned bfloat16, so that a setting is compiled once.
 SWEPT = sized([each for each in MAIN if each.vocab_size == 131_072], MAIN[:1])
@@ -57,4 +56,4 @@ def test_setting(results, monkeypatch, name):
     for workload in SWEPT:
         median = graph_time(workload.calls(workload.sampler().step))[1]
         column = f"{workload.recipe.partition(',')[0]}, {workload.kind} x {workload.rows}"
-        results.cell(SWEEP, name, column, median * 1e6, "µs")
+        results.cell("GPU sweep of the tiles", name, column, median * 1e6, "µs")

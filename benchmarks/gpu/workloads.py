@@ -10,7 +10,6 @@ import torch
 from atom_fast import Sampler, SamplingParams
 from benchmarks.gpu.device import DEVICE, Call, sized
 from benchmarks.logits import has_real_logits, make_logits
-from benchmarks.summary import GPU_STEP as EVERYTHING
 
 Batch = tuple[torch.Tensor, torch.Tensor | None]
 Step = Callable[[torch.Tensor, torch.Tensor | None], object]
@@ -18,6 +17,7 @@ Step = Callable[[torch.Tensor, torch.Tensor | None], object]
 HISTORY = 512
 HISTORY_ROOM = 1 << 16
 TYPICAL = "real" if sized(has_real_logits(), False) else "zipf"
+EVERYTHING = "bitmask, penalties, top-k 50, top-p 0.9"
 TOP_P, EACH_ITS_OWN = "top-p 0.9", "a recipe per row"
 
 _seeded = functools.partial(SamplingParams, seed=0)
