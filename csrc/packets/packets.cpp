@@ -43,7 +43,8 @@ Drawer::Drawer(const Header& length_header, const Header& byte_header, std::size
 Drawn Drawer::draw_length(const Rows& logits, Key key,
                           const std::vector<std::size_t>& excluded) const {
   Header header = with_key(length_header_, key);
-  std::int32_t no_history = 0, status[2] = {};
+  // Nothing is recorded, but a row with no room for a token draws none.
+  std::int32_t history[2] = {}, status[2] = {};
   std::int64_t index = 0;
   sampling::Request request;
   request.rows = 1;
@@ -61,7 +62,7 @@ Drawn Drawer::draw_length(const Rows& logits, Key key,
     request.bitmask = allowed.data();
     request.bitmask_words = allowed.size();
   }
-  sampling::run({1, longest_, &header, nullptr, &no_history, 1, nullptr, 0}, request);
+  sampling::run({1, longest_, &header, nullptr, history, 2, nullptr, 0}, request);
   return {Status(status[0]), std::int32_t(index + 1)};
 }
 
