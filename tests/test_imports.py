@@ -20,12 +20,12 @@ LEVELS = [
     ["corpus", "decoding", "scoring"],
     ["interventions"],
     ["atoms", "grammar", "sampling"],
-    ["_gbnf"],
     ["_native", "kernels", "reference"],
     ["_contract"],
     ["_adapters"],
     ["_base"],
     [""],  # atom_fast/__init__.py, whose stub stands above all
+    ["_migrations"],
 ]
 LEVEL = {package: level for level, packages in enumerate(LEVELS) for package in packages}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import lazy_loader
 
 import atom_fast
+from atom_fast._base.pickles import tell_torch
 
 
 def attach(
@@ -13,4 +14,10 @@ def attach(
     """`__getattr__`, `__dir__` and `__all__`. The last two show only what is public."""
     load, _, names = lazy_loader.attach_stub(package, file)
     public = [name for name in names if name in vars(atom_fast)["__all__"]]
-    return load, public.copy, public
+
+    def exported(name: str) -> object:
+        value = load(name)
+        tell_torch()  # This export, or the caller, may have imported torch by now.
+        return value
+
+    return exported, public.copy, public

@@ -1,19 +1,11 @@
 """Pickles that name a public class as `atom_fast` exports it, and not by the file that holds it."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-from atom_fast import _unpickle_v1
-
-# Where the first release's pickles look for each class that `torch.load` could be allowed to make.
-_RELEASED_HOMES = {
-    "atoms": ("AtomBatch", "AtomPacket", "AtomTokenizer", "Atomizer", "Spans"),
-    "corpus": ("CorpusDataset", "CorpusError", "Manifest", "Shard"),
-    "decoding": ("Completion", "Delta", "Intervention", "SamplerLogitsProcessor"),
-    "grammar": ("GrammarError",),
-    "sampling": ("Sampler", "SamplingError", "SamplingParams"),
-    "scoring": ("Score",),
-}
+from atom_fast import _migrations, _unpickle_v1
 
 
 class PickledByName:
@@ -42,37 +34,16 @@ def _by_name(cls: type, usual: Any) -> Any:
     return _unpickle_v1, (cls.__name__, *(arguments if make is cls else arguments[1:])), *state
 
 
-class _TorchLoadNames:
-    """Lets `torch.load(weights_only=True)` make the classes that its caller has allowed.
+def tell_torch() -> None:
+    """If torch is imported, lets `torch.load(weights_only=True)` make the classes that are allowed.
 
     torch knows those by their files, which no pickle names. So it is told of the names that pickles
     do use. These make only blank instances, and torch fills one only if its class is allowed.
     """
-
-    is_told = False
-
-    def tell(self) -> bool:
-        allow = getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None)
-        if allow is not None:
-            self.is_told = True
-            homes = [(home, name) for home, names in _RELEASED_HOMES.items() for name in names]
-            allow(
-                [
-                    _unpickle_v1,
-                    *((_maker(name), f"atom_fast.{home}.{name}") for home, name in homes),
-                ]
-            )
-        return self.is_told
-
-    def find_spec(self, *_: object) -> None:
-        """As a finder that finds nothing, it is woken while torch is imported."""
-        if not self.is_told:
-            self.tell()
+    if allow := getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None):
+        _tell_once(allow)
 
 
-def _maker(name: str) -> type:
-    return type(name, (), {"__new__": lambda _, *arguments: _unpickle_v1(name, *arguments)})
-
-
-if not (_names := _TorchLoadNames()).tell():
-    sys.meta_path.insert(0, _names)
+@functools.cache
+def _tell_once(allow: Callable[[list[Any]], None]) -> None:
+    allow([_unpickle_v1, *_migrations.former_classes(_unpickle_v1)])

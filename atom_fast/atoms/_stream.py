@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from atom_fast import _native
+from atom_fast import _migrations, _native
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.sources import Paths
 from atom_fast._base.workers import in_a_worker, refuse_in_a_worker
-from atom_fast.atoms import _inputs, _stream_v1
+from atom_fast.atoms import _inputs
 from atom_fast.atoms._atomizer import Atomizer, _batch
 from atom_fast.atoms._batch import AtomBatch
 from atom_fast.atoms._packet import MAKER, AtomPacket
-from atom_fast.atoms._stream_files import Listed, StreamFiles, list_files, parsed
+from atom_fast.atoms._stream_files import Listed, StreamFiles, list_files, parsed, refuse
 
 _VERSION = "packet-stream-v2"
 _SETTINGS = ("max_span_bytes", "phase_period", "pack_mode")
@@ -251,11 +251,15 @@ class PacketStream(PickledByName, IterableDataset[AtomPacket]):
                 )
         if _entry(state, "loop") and not loop:
             raise ValueError("the state is of a stream with loop=True, and this one does not loop")
-        is_v1, saved = state["version"] == _stream_v1.VERSION, parsed(_entry(state, "files"))
+        is_v1, saved = state["version"] == _migrations.STREAM_V1, parsed(_entry(state, "files"))
         began_as_v1 = is_v1 or optional_flag("began_as_v1", _entry(state, "began_as_v1"), False)
-        listing = _stream_v1.listing_of_v1(self._listing) if began_as_v1 else self._listing
+        listing = _migrations.stream_listing_v1(self._listing) if began_as_v1 else self._listing
         files = StreamFiles(listing)
-        files.check(_stream_v1.records_from_v1(saved, files) if is_v1 else saved)
+        if is_v1:
+            files.check_names_and_sizes(saved)
+            refuse(changed=_migrations.changed_since_stream_v1(files.known, saved))
+            saved = parsed(files.lines(files.known))
+        files.check(saved)
         mark = _checked_mark(_entry(state, "mark"), files.sizes)
         first = mark.packet_count
         count = integer("packet_count", _entry(state, "packet_count"), first, first + _MAX_REPLAY)
@@ -286,7 +290,7 @@ class PacketStream(PickledByName, IterableDataset[AtomPacket]):
 def _check_version(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, not {type(state).__name__}")
-    if (version := _entry(state, "version")) not in (_VERSION, _stream_v1.VERSION):
+    if (version := _entry(state, "version")) not in (_VERSION, _migrations.STREAM_V1):
         raise ValueError(f"state has version {reprlib.repr(version)}, not {_VERSION!r}")
 
 

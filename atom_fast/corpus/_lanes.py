@@ -1,15 +1,14 @@
 """A split of a corpus as batches whose rows go on from one batch to the next."""
 
-import hashlib
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
+from atom_fast import _migrations
 from atom_fast._base.arguments import integer
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.printable import printable
@@ -106,8 +105,7 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         """Resumes in constant time. A state of another corpus or shape raises `CorpusError`."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a mapping, not {type(state).__name__}")
-        if state.get("version") == "lanes-v1":
-            state = _state_from_v1(state, self._ids)
+        state = _migrations.lanes_state(state, self._ids)
         for name, ours in self.state_dict().items():
             if name not in state:
                 raise CorpusError(f"the state is not one of CorpusLanes: it has no {name!r}")
@@ -138,13 +136,3 @@ class CorpusLanes(PickledByName, IterableDataset[Batch]):
         CorpusLanes.__init__(self, saved["folder"], rank=saved["rank"], **shape)
         self.load_state_dict(state)
         vars(self).update(saved["attributes"], _was_made_in_a_worker=False)
-
-
-def _state_from_v1(state: Mapping[str, Any], ids: MappedIds) -> dict[str, Any]:
-    """`lanes-v1` knew bare shards by 64 samples of 4,096 ids, and built ones as now."""
-    digest, sample = hashlib.sha256(), np.empty(min(4096, len(ids)), "<i2")
-    for number in range(64):
-        ids.read((len(ids) - len(sample)) * number // 63, sample)
-        digest.update(sample.tobytes())
-    is_same = state.get("fingerprint") == digest.hexdigest()
-    return {**state, "version": _VERSION, **({"fingerprint": ids.fingerprint()} if is_same else {})}

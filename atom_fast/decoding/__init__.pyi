@@ -2,9 +2,9 @@ from ._custom_generate import custom_generate as custom_generate
 from ._generate import Intervention as Intervention
 from ._generate import generate as generate
 from ._generate import generate_stream as generate_stream
-from ._logits_processor import SamplerLogitsProcessor as SamplerLogitsProcessor
 from ._output import Completion as Completion
 from ._output import Delta as Delta
+from ._processor import SamplerLogitsProcessor as SamplerLogitsProcessor
 from ._surgery import generate_with_surgery as generate_with_surgery
 from ._text import TextStream as TextStream
 

@@ -9,7 +9,7 @@ import torch
 from atom_fast._base.arguments import integer, items
 from atom_fast._base.bitmask import set_bits, words_for
 from atom_fast._base.errors import GrammarError
-from atom_fast.grammar._vocabulary import Vocabulary
+from atom_fast.grammar._vocabularies import Vocabulary
 
 MAX_DRAFTS = 1024
 MAX_FORCED_BYTES = 256

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator
 
 from atom_fast import _native
-from atom_fast.grammar._vocabulary import Vocabulary
+from atom_fast.grammar._vocabularies import Vocabulary
 from atom_fast.reference import gbnf
 from atom_fast.reference.gbnf import (
     Characters,

@@ -11,12 +11,13 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 
 from atom_fast._base.errors import GrammarError
+from atom_fast._migrations import Place as Place  # Stored pickles look for it here.
 from atom_fast.reference import gbnf
 from atom_fast.reference.gbnf import Characters, Token, Vocabulary
 
@@ -252,20 +253,6 @@ class Position(NamedTuple):
         return b"" in self.readings and self.readings[b""].is_sentence
 
 
-class Place(NamedTuple):
-    """What the first release's pickles hold in place of a `Position`."""
-
-    row: Row
-    partial: bytes
-    has_begun: bool
-    just_ended_a_character: bool
-    is_finished: bool
-
-    def position(self) -> Position:
-        last_bytes = b" " if self.just_ended_a_character else self.partial
-        return Position({self.partial: self.row}, self.has_begun, last_bytes, self.is_finished)
-
-
 class Matcher:
     """The twin of `atom_fast.grammar.Matcher`. It keeps the place after each token."""
 
@@ -341,10 +328,6 @@ class Matcher:
         twin = copy.copy(self)
         twin._places = self._places.copy()
         return twin
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        places = [each.position() if isinstance(each, Place) else each for each in state["_places"]]
-        vars(self).update(state, _places=places)
 
     def _after(self, token: int) -> Position | None:
         """Where `token` would lead, or None if it is not allowed."""

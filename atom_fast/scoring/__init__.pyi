@@ -1,4 +1,3 @@
-from ._merging_tokenizer import MergingTokenizer as MergingTokenizer
 from ._nats import token_nats as token_nats
 from ._new_tokens import new_tokens as new_tokens
 from ._new_tokens import sign_code as sign_code
@@ -8,6 +7,7 @@ from ._score import Score as Score
 from ._score import score as score
 from ._token_logprobs import TokenLogprobs as TokenLogprobs
 from ._token_logprobs import token_logprobs as token_logprobs
+from ._tokenizer import MergingTokenizer as MergingTokenizer
 
 # isort: split
 # For the rest of the package, and not public.

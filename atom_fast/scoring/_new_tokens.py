@@ -10,9 +10,9 @@ import torch
 
 from atom_fast._adapters.models import last_logits, measured
 from atom_fast._adapters.tokenizers import adapted, check_tokenizer, is_id_stream
-from atom_fast.scoring._merging_tokenizer import MergingTokenizer
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
 from atom_fast.scoring._texts import Texts, checked_texts
+from atom_fast.scoring._tokenizer import MergingTokenizer
 
 INITS = ("first", "sum", "mean")
 MAX_WORDS = 1 << 20

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from atom_fast import Atomizer, PacketStream
-from atom_fast.atoms import _stream, _stream_files, _stream_v1
+from atom_fast import Atomizer, PacketStream, _migrations
+from atom_fast.atoms import _stream, _stream_files
 from tests.atoms.support import TEXT, flip_a_byte
 from tests.atoms.test_packet_stream import first, written
 
@@ -183,7 +183,7 @@ def test_a_recorded_state_keeps_the_files_that_it_had(folder):
 
 
 def test_the_sampled_digests_of_the_first_version_are_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(_stream_v1, "_SAMPLED_BYTES", 2 << 16)
+    monkeypatch.setattr(_migrations, "_SAMPLED_BYTES", 2 << 16)
     blocks = [bytes([letter]) * 65536 for letter in b"abcdef"]
     [path] = written(tmp_path, [b"".join(blocks)])
     sampled = hashlib.sha256(blocks[0] + blocks[3] + blocks[5]).hexdigest()[:16]

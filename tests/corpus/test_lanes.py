@@ -125,12 +125,13 @@ def test_the_state_of_one_rank_resumes_any_rank_in_a_moved_corpus(ids):
     assert taken(second, 4) == expected(ids, range(11, 15), 3, 8, 1, 2)
 
 
+@pytest.mark.parametrize("version", ["lanes-v1", "lanes-v2"])
 @pytest.mark.parametrize("kind", ["built", "bare"])
-def test_a_recorded_state_resumes(kind):
+def test_a_recorded_state_resumes(kind, version):
     shutil.copytree(DATA / "corpus-v1", "out")
     if kind == "bare":
         os.remove("out/manifest.json")
-    recorded = json.loads((DATA / "lanes-v1-state.json").read_text())
+    recorded = json.loads((DATA / f"{version}-state.json").read_text())
     lanes = CorpusLanes("out", 2, 6, rank=1, world_size=2)
     lanes.load_state_dict(recorded[kind])
     assert lanes.state_dict() == recorded["built"] | {"version": "lanes-v2"}

@@ -10,14 +10,12 @@ import transformers
 from tokenizers import decoders
 
 from atom_fast import Grammar, GrammarError, SamplingParams, Vocabulary, generate, reference
-from atom_fast.grammar._vocabulary import _built
 from tests.grammar import trees
 from tests.grammar.tokenizing import listed, new_llama, text_of
 from tests.grammar.walks import after, allowed, both, random_vocabulary, walk_together
 
 A, B, AB, LEAD, TAIL, TAG, OPEN, CLOSE, UNUSED, EOS = range(10)
-SMALL = _built(
-    Vocabulary,
+SMALL = Vocabulary._of(
     [b"a", b"b", b"ab", b"\xc3", b"\xa9", b"<b>", None, None, None, None],
     *(EOS, None, (), None),
     {OPEN: "<think>", CLOSE: "</think>", EOS: "</s>"},
@@ -118,7 +116,7 @@ def compiled(text, vocabulary):
 def check_against_enumeration(seed):
     """Returns how many outputs could go on."""
     rng, texts = random.Random(seed), ["a", "ab", None]
-    vocabulary = _built(Vocabulary, [b"a", b"ab", None, None], 3, None, (), None, {2: "<s>"})
+    vocabulary = Vocabulary._of([b"a", b"ab", None, None], 3, None, (), None, {2: "<s>"})
     forms = [trees.Form(f"<[{token}]>", (token,)) for token in range(3)]
     forms += [trees.Form("!<s>", (0, 1)), trees.Form("!<[0]>", (1, 2))]
     rules = trees.random_rules(rng, ["a", "b"], forms=forms)
@@ -155,7 +153,7 @@ def check_random_forms(seed, cache_bytes):
         more = [None, None, None, b"<b>"]
         later, first = [*plain.tokens, *more], [*plain._first_tokens, *more]
         names = {size: "<s>", size + 1: "</think>", plain.eos_ids[0]: "</s>"}
-        vocabulary = _built(Vocabulary, later, plain.eos_ids, first, (), None, names)
+        vocabulary = Vocabulary._of(later, plain.eos_ids, first, (), None, names)
         ids = rng.sample([each for each in range(size + 4) if each not in plain.eos_ids], 3)
         ids += [later.index(b"a")] if b"a" in later else []
         spellings = ["<s>", "<b>", "!</think>", "!</s>"]

@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast, WhisperTokenizer
 
 from atom_fast import AtomTokenizer, Grammar, GrammarError, Vocabulary
-from atom_fast.grammar._vocabulary import vocabulary_of
+from atom_fast.grammar._vocabularies import vocabulary_of
 from tests.grammar.tokenizing import (
     GPT2,
     LLAMA,

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from atom_fast import Vocabulary
-from atom_fast.grammar._vocabulary import vocabulary_of
+from atom_fast.grammar._vocabularies import vocabulary_of
 
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

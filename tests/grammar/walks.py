@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from atom_fast import Grammar, GrammarError, Vocabulary, reference
-from atom_fast.grammar._vocabulary import _built
 from tests.grammar import trees
 
 EOS = 256
@@ -58,7 +57,7 @@ def is_sentence(grammar, text):
 
 def with_first_space_stripped(tokens, eos_ids):
     first_tokens = [token and token.removeprefix(b" ") for token in tokens]
-    return _built(Vocabulary, tokens, eos_ids, first_tokens)
+    return Vocabulary._of(tokens, eos_ids, first_tokens)
 
 
 def random_vocabulary(rng, alphabet, *, long_tokens=0):

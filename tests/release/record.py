@@ -8,10 +8,10 @@ import sys
 import torch
 
 from tests.release.specimens import DATA, SPECIMENS, observed
-from tests.release.surface import surface
 
 # What `torch.load(weights_only=True)` takes once the caller has allowed the class.
 CHECKPOINTED = ("Atomizer", "AtomTokenizer", "SamplingParams", "Sampler", "Intervention", "Score")
+_LATER = ("CorpusLanes", "Draws", "OutputHead", "PacketSampler", "PacketStream")
 
 
 def record(commit):
@@ -23,22 +23,10 @@ def record(commit):
         instance = make()
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(instance, 4))
         behaviour[name] = observed(name, instance)
-    torch.save({name: SPECIMENS[name][0]() for name in CHECKPOINTED}, folder / "checkpoint.pt")
-    _write(folder / "behaviour.json", {"pickles": behaviour})
-    _write(folder / "surface.json", surface())
-
-
-def _write(path, sections):
-    """One line for each entry of a section."""
-
-    def lines(entries):
-        if isinstance(entries, list):
-            return "[\n" + ",\n".join(map(json.dumps, entries)) + "\n]"
-        pairs = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-        return "{\n" + ",\n".join(pairs) + "\n}"
-
-    parts = (f"{json.dumps(name)}: {lines(entries)}" for name, entries in sections.items())
-    path.write_text("{" + ",\n".join(parts) + "}\n")
+    checkpoint = {name: SPECIMENS[name][0]() for name in (*CHECKPOINTED, *_LATER)}
+    torch.save(checkpoint, folder / "checkpoint.pt")
+    lines = (f"{json.dumps(name)}: {json.dumps(seen)}" for name, seen in behaviour.items())
+    (folder / "behaviour.json").write_text('{"pickles": {\n' + ",\n".join(lines) + "\n}}\n")
 
 
 if __name__ == "__main__":

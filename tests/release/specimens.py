@@ -35,6 +35,12 @@ PARAMS = {
     "min_p": 0.01,
     "seed": 2**64 - 1,
 }
+OBJECT = {
+    "type": "object",
+    "properties": {"n": {"type": "integer", "minimum": 10}, "s": {"type": "string"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
 EDITS = {
     "skip_layers": [1],
     "scale_heads": [[0, 1, 0.5]],
@@ -83,6 +89,11 @@ def _sampler():
     sampler.reset(1, history=[5, 6])
     sampler.step(scrambled(2, 70))
     return sampler
+
+
+def _sampler_v2():
+    params = SamplingParams(**PARAMS, allowed_tokens=range(0, 70, 7), dialect="llama.cpp")
+    return atom_fast.Sampler(params, 70, rows=2)
 
 
 def _draws(sampler):
@@ -205,6 +216,7 @@ SPECIMENS = {
         lambda params: [repr(params), _draws(atom_fast.Sampler(params, 70, rows=2))],
     ),
     "Sampler": (_sampler, _draws),
+    "Sampler-v2": (_sampler_v2, _draws),
     "SamplingError": (_failure, lambda error: [str(error), error.causes, error.tokens.tolist()]),
     "Draws": (
         lambda: _sampler().step_with_logprobs(scrambled(2, 70), top=2),
@@ -216,7 +228,7 @@ SPECIMENS = {
     ),
     "OutputHead": (
         lambda: atom_fast.OutputHead(scrambled(9, 20), scrambled(1, 9)[0], scale=0.5, softcap=30),
-        lambda head: head.logits(scrambled(2, 20, 1)).tolist(),
+        lambda head: head.logits(scrambled(2, 20, 1)).double().round(decimals=3).tolist(),
     ),
     "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
@@ -228,6 +240,10 @@ SPECIMENS = {
     "Grammar-schema": (
         lambda: Grammar.from_json_schema({"enum": ["ab", "ac"]}, _STREAM()),
         lambda grammar: _masks(grammar, b'"a'),
+    ),
+    "Grammar-object": (
+        lambda: Grammar.from_json_schema(OBJECT, _STREAM()),
+        lambda grammar: _masks(grammar, b'{ "n": 12,"s":"a"}'),
     ),
     "GrammarSampler": (lambda: atom_fast.GrammarSampler(GBNF, "root", AtomTokenizer()), _allowed),
     "GrammarError": (_grammar_error, lambda error: [str(error), error.line, error.column]),

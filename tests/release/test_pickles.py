@@ -6,11 +6,13 @@ import json
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import atom_fast
+from atom_fast._migrations import FORMER_MODULES
 from tests.release.record import CHECKPOINTED
 from tests.release.specimens import DATA, SPECIMENS, observed
 
@@ -45,6 +47,19 @@ def test_a_released_checkpoint_loads_once_its_classes_are_allowed(folder):
         checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
     for name, loaded in checkpoint.items():
         assert observed(name, loaded) == recorded(folder)[name]
+
+
+def test_a_former_module_is_found_before_the_package_is_imported():
+    script = "import pickle, sys\nassert len(pickle.load(open(sys.argv[1], 'rb'))) == 5"
+    stored = RELEASES[0] / "Vocabulary.pickle"
+    subprocess.run([sys.executable, "-c", script, stored], check=True, cwd=DATA.parents[1])
+
+
+def test_no_file_is_hidden_by_a_former_module():
+    package = Path(atom_fast.__file__).parent
+    assert not [
+        each for each in FORMER_MODULES if (package / f"{each.replace('.', '/')}.py").exists()
+    ]
 
 
 def modules_named(stored):
@@ -113,11 +128,17 @@ def test_no_class_loads_unless_it_is_allowed(name, tmp_path):
             torch.load(path, weights_only=True)
 
 
-def test_a_checkpoint_loads_if_torch_is_imported_last(tmp_path):
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import torch; from atom_fast import AtomTokenizer",
+        "from atom_fast import AtomTokenizer, Sampler; import torch",
+    ],
+)
+def test_a_checkpoint_loads_once_the_package_has_met_torch(imports, tmp_path):
     torch.save(atom_fast.AtomTokenizer(5), tmp_path / "new.pt")
     script = (
-        "from atom_fast import AtomTokenizer\n"
-        "import sys, torch\n"
+        f"import sys; {imports}\n"
         "torch.serialization.add_safe_globals([AtomTokenizer])\n"
         "assert torch.load(sys.argv[1], weights_only=True).max_span_bytes == 5"
     )

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import json
 import re
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from atom_fast._base.errors import GrammarError
 from atom_fast._base.extras import import_extra
 from atom_fast.grammar._schema import corrected
 from atom_fast.grammar._schema_lark import schema_lark
-from atom_fast.grammar._vocabulary import Vocabulary
+from atom_fast.grammar._vocabularies import Vocabulary
 
 # Otherwise, where the grammar fixes the text, only one way to split it into tokens is allowed.
 _LARK_OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -31,15 +30,6 @@ def schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
     except (TypeError, AttributeError, RecursionError) as error:
         raise GrammarError(f"the schema is malformed: {error}") from None
     return GuidedWalk(lark, vocabulary, "the schema")
-
-
-def json_schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
-    """For the pickles of 0.1, which must load even if their schema is refused today."""
-    try:
-        return schema_engine(text, vocabulary)
-    except GrammarError as refusal:
-        warnings.warn(f"this stored grammar may break its schema: {refusal}", stacklevel=1)
-        return GuidedWalk(f"start: %json {text}", vocabulary, "the schema")
 
 
 def regex_engine(pattern: str, vocabulary: Vocabulary) -> "GuidedWalk":

@@ -52,8 +52,7 @@ class Vocabulary(PickledByName):
             )
         size = len(tokens) if size is None else size
         unused = [None] * (size - len(tokens))
-        return _built(
-            cls,
+        return cls._of(
             tokens[:size] + unused,
             own_eos if eos_ids is None else eos_ids,
             first and first[:size] + unused,
@@ -66,7 +65,7 @@ class Vocabulary(PickledByName):
     def atom_stream(cls) -> "Vocabulary":
         """`AtomTokenizer`'s 266 ids. A marker adds no text, and may only follow a character."""
         tokens, first, markers, eos_id, pad_id, names = ID_STREAM
-        return _built(cls, tokens, eos_id, first, markers, pad_id, names)
+        return cls._of(tokens, eos_id, first, markers, pad_id, names)
 
     @property
     def tokens(self) -> _Texts:
@@ -98,6 +97,12 @@ class Vocabulary(PickledByName):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Vocabulary":
         return self
 
+    @classmethod
+    def _of(cls, *parts: Any) -> "Vocabulary":
+        vocabulary = object.__new__(cls)
+        vocabulary._build(*parts)
+        return vocabulary
+
     def _build(
         self,
         tokens: Iterable[bytes | None],
@@ -114,7 +119,7 @@ class Vocabulary(PickledByName):
         self._first_tokens = later if first == later else first
         self._markers = tuple(each for each in markers if each < len(later) and each not in eos)
         self._pad_id = pad_id
-        # Of special and added tokens. The first release's pickles have none.
+        # Of special and added tokens.
         self._names = {token: name for token, name in (names or {}).items() if token < len(later)}
         named = list(self._names)
         table = _native.TokenTable(later, eos, named)
@@ -142,13 +147,6 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     if known is None:
         weakref.finalize(tokenizer, _KNOWN.pop, key, None)
     _KNOWN[key] = state, vocabulary
-    return vocabulary
-
-
-def _built(cls: type[Vocabulary], *parts: Any) -> Vocabulary:
-    """The first release's pickles name this function and this file."""
-    vocabulary = object.__new__(cls)
-    vocabulary._build(*parts)
     return vocabulary
 
 

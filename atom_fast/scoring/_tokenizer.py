@@ -1,7 +1,4 @@
-"""A tokenizer with new words, which stand in for the runs of pieces that spell them.
-
-The first release's pickles name this file.
-"""
+"""A tokenizer with new words, which stand in for the runs of pieces that spell them."""
 
 import functools
 import operator

@@ -83,7 +83,7 @@ class SamplerLogitsProcessor(PickledByName):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(run := state["_run"], dict):  # The first release pickled the `_Run` itself.
+        if run := state["_run"]:
             self._run = _Run.__new__(_Run)
             vars(self._run).update(run)
 
