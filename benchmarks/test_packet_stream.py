@@ -58,3 +58,30 @@ def test_batches_with_targets(benchmark, tmp_path, span, size, ratio, label):
         work=len(samples[0]),
         target=at_most(ratio, "atomize") if role == "ours" else None,
     )
+
+
+@pytest.mark.parametrize("label", ["load_state_dict", "skip"])
+@pytest.mark.parametrize("count", [1_500_000])
+def test_resume(benchmark, tmp_path, count, label):
+    paths, atomizer = written(tmp_path, [texts.text("english", 40 * MB)]), Atomizer()
+    saved = PacketStream(paths, atomizer)
+    assert saved.skip(count) == count
+    state = saved.state_dict()
+
+    def resume(_):
+        stream = PacketStream(paths, atomizer)
+        stream.skip(count) if label == "skip" else stream.load_state_dict(state)
+        return stream
+
+    assert next(resume(None)) == next(saved)
+    measure(
+        benchmark,
+        resume,
+        [None],
+        table="PacketStream, resuming",
+        case=f"PacketStream, resuming: english, after {count:,} packets",
+        role="peer" if label == "skip" else "ours",
+        label=label,
+        work=1,
+        unit="calls",
+    )
