@@ -61,6 +61,8 @@ _NAME_OF_TEXT = re.compile(
     r"|replie|answer|completion|output|solution|target|truth|chosen|rejected|reasoning|summary"
     r"|text|content|message)s?( \w)?"
 )
+# Here `true` is what was said. Under `chosen` or `has_answer` it is a flag.
+_NAME_OF_YES_OR_NO = re.compile(r"(final )?(answer|response|output|target)|ground truth")
 _MOST_LABEL_WORDS, _MOST_LABEL_CHARACTERS = 3, 8
 # Parsed, a text can take thirty times its size as JSON, and far more as Python.
 MOST_VALUES, _MOST_PYTHON_VALUES = 1_000_000, 50_000
@@ -128,20 +130,28 @@ def is_label(text: str) -> bool:
     return is_short and (text.isascii() or len(text) <= _MOST_LABEL_CHARACTERS)
 
 
-def texts_in(name: str, value: Any) -> Iterator[str]:
-    """The texts in a field, at any depth, without its labels."""
+def texts_in(name: str, value: Any, *, is_beside: bool = False) -> Iterator[str]:
+    """The texts in a field, at any depth, without its labels.
+
+    Beside a chat, all that is inside a field such as `response` is text, whatever its own key.
+    """
     if isinstance(value, dict):
+        is_all_text = is_beside and names_text(name) and not is_message(value)
         for key, each in value.items():
             if key not in _NO_TEXT:
-                yield from texts_in(name if key in _CONTENTS else str(key), each)
+                inner = name if is_all_text or key in _CONTENTS else str(key)
+                yield from texts_in(inner, each, is_beside=is_beside)
     elif isinstance(value, list | tuple):
         for each in value:
-            yield from texts_in(name, each)
+            yield from texts_in(name, each, is_beside=is_beside)
     elif isinstance(value, str):
         if value.startswith(("[", "{")) and isinstance(spelled := parsed(value), list | dict):
-            yield from texts_in(name, spelled)
+            yield from texts_in(name, spelled, is_beside=is_beside)
         elif value.strip() and (names_text(name) or not is_label(value)):
             yield value
+    elif isinstance(value, bool):
+        if is_beside and _NAME_OF_YES_OR_NO.fullmatch(words_of(name)):
+            yield _str(value)
     elif type(value) in (int, float, bytes) and value == value and names_text(name):  # Not NaN.
         yield _str(value)
 

@@ -261,14 +261,24 @@ def _value(name: str, value: Any) -> Any:
 def _check_beside(name: str, chat: bytes, others: dict[str, Any]) -> None:
     """Raises if another field of a chat's record has text that the chat lacks."""
     for other, value in others.items():
-        for text in texts_in(other, value):
+        for text in texts_in(other, value, is_beside=True):
             raw = text.strip().encode(errors="surrogatepass")
             # An answer such as "B" is part of most questions, so it must be a whole message.
             if not (b": %b\n" % raw in chat + b"\n" if is_label(text) else raw in chat):
                 field = f"--field {name}"
-                advice = f"{field} leaves it out, and {field} --field {other:.60} adds it"
+                adds = f"{field} --field {other:.60} adds it"
+                if not _may_be_read(_value(other, value)):
+                    adds += " once it is stored as a string"
+                advice = f"{field} leaves it out, and {adds}"
                 message = f"{other!r:.60} holds text that the chat in {name!r} lacks, {text[:40]!r}"
                 raise Broken("ambiguous_text", f"{message}: {advice}")
+
+
+def _may_be_read(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_chat(value.get("messages"))
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, str | None) or is_message(item) for item in items)
 
 
 def _is_chat(value: Any) -> bool:

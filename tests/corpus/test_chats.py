@@ -223,7 +223,10 @@ every_format = pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", "ar
         ("finalAnswer", "H"),
         ("answer", 4),
         ("chosen", [assistant("Yes")]),
+        ("answer", True),
         ("context", ["Tides"]),
+        ("context", {"port": "Oban"}),
+        ("responses", [{"final": {"city": "Oban"}}]),
         ("verdict", "The ferry may not sail."),
         ("extra", {"note": "今天潮水很低，渡轮不能开。"}),
     ],
@@ -239,6 +242,19 @@ def test_text_beside_a_chat_is_named(name, value, suffix):
 def test_text_beside_a_chat_may_be_joined(suffix):
     build(saved({"messages": [HI], "response": "Yes"}, suffix), field=["messages", "response"])
     assert_holds(["user: Hi\nYes"])
+
+
+@pytest.mark.parametrize("value", [4, True, {"port": "Oban"}, [4], [{"port": "Oban"}]])
+def test_a_field_that_cannot_be_joined_is_said_to_need_a_string(value):
+    assert "once it is stored as a string" in refusal(
+        saved({"messages": [HI], "answer": value}, "jsonl")
+    )
+
+
+def test_flags_and_labels_beside_a_chat_are_no_text():
+    flags = {"has_answer": True, "chosen": True, "extra": {"port": "Oban"}}
+    build(saved({"messages": [HI], "prompt": [{**HI, "lang": "en"}], **flags}, "jsonl"))
+    assert_holds(["user: Hi"])
 
 
 @every_format
