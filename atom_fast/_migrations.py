@@ -83,7 +83,7 @@ _FORMER_HOMES = {
 def add_former_modules() -> None:
     for path, names in FORMER_MODULES.items():
         module = sys.modules[f"atom_fast.{path}"] = ModuleType(f"atom_fast.{path}")
-        vars(module)["__getattr__"] = functools.partial(_former_name, names)
+        vars(module).update(__file__=__file__, __getattr__=functools.partial(_former_name, names))
 
 
 def _former_name(names: Mapping[str, Callable[[], object]], name: str) -> object:
