@@ -291,3 +291,35 @@ def screen_head(
     threads: int,
     /,
 ) -> Screened: ...
+
+# csrc/bindings/invariance.inl. The last argument is the number of threads.
+def connect_tensors(tensor_class: type, /) -> None: ...
+def linear(
+    hidden: Tensor, layers: tuple[Any, ...], transposed: bool, head_size: int, threads: int, /
+) -> list[Tensor]: ...
+def head_linear(hidden: Tensor, weight: _Typed, bias: Tensor | None, threads: int, /) -> Tensor: ...
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    softcap: float,
+    joins_heads: bool,
+    threads: int,
+    /,
+) -> Tensor: ...
+def normalize(
+    hidden: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    epsilon: float,
+    offset: float,
+    centres: bool,
+    threads: int,
+    /,
+) -> Tensor: ...
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, threads: int, /) -> Tensor: ...
+def apply(values: Tensor, function: int, threads: int, /) -> Tensor: ...
+def combine(a: Tensor, b: Tensor, multiplies: bool, threads: int, /) -> Tensor: ...

@@ -19,6 +19,7 @@
 
 // They build on the sampler's.
 #include "bindings/head.inl"
+#include "bindings/invariance.inl"
 #include "bindings/packets.inl"
 
 namespace atom_fast::bindings {
@@ -45,6 +46,7 @@ PYBIND11_MODULE(_native, module) {
   for_histories::bind_histories(module);
   for_sampling::bind_sampling(module);
   for_head::bind_head(module);
+  for_invariance::bind_invariance(module);
   for_packets::bind_packets(module);
   for_nats::bind_nats(module);
   for_atoms::bind_atoms(module);

@@ -3,11 +3,11 @@
 //   add_byte_products(sums, table, plane)
 //                         adds the products of table's unsigned bytes and plane's signed ones to
 //                         some lanes; where kCentres is set, it first takes 128 off the table
-//   kMostQueries          how many queries a tile has registers for
+//   kByteQueries, kFloatQueries     how many queries a tile has registers for
 
 #if ATOM_FAST_VECTOR_BYTES == 64
 
-constexpr int kMostQueries = 4, kCentres = 0;
+constexpr int kByteQueries = 4, kFloatQueries = 4, kCentres = 0;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -17,7 +17,7 @@ inline Ints add_byte_products(Ints sums, Ints table, Ints plane) {
 
 #elif ATOM_FAST_VECTOR_BYTES == 32
 
-constexpr int kMostQueries = 2, kCentres = 1;
+constexpr int kByteQueries = 2, kFloatQueries = 3, kCentres = 1;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -32,7 +32,7 @@ inline Ints add_byte_products(Ints sums, Ints table, Ints plane) {
 
 #elif defined(ATOM_FAST_X86)
 
-constexpr int kMostQueries = 2, kCentres = 0;
+constexpr int kByteQueries = 2, kFloatQueries = 2, kCentres = 0;
 
 // The product is exact in double. The sum is rounded to odd there, which makes the second rounding,
 // to float, the same as a single one.
@@ -61,7 +61,7 @@ inline Ints add_byte_products(Ints sums, Ints table, Ints plane) {
 
 #else
 
-constexpr int kMostQueries = 4, kCentres = 1;
+constexpr int kByteQueries = 4, kFloatQueries = 4, kCentres = 1;
 
 inline Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -72,3 +72,23 @@ inline Ints add_byte_products(Ints sums, Ints table, Ints plane) {
 }
 
 #endif
+
+// Sixteen running sums by column, folded in halves, whatever the width of a vector.
+template <simd::FloatType kType>
+struct FloatArithmetic {
+  using Vector = Floats;
+  using Join = Sum;
+  static constexpr int kColumns = 16, kParts = kColumns / kLanes, kMostQueries = kFloatQueries;
+  static constexpr int kTokenBytes = simd::size_of(kType), kQueryBytes = 4;
+
+  static Floats load(const char* from) { return load_widened<kType>(from); }
+  static Floats add(Floats sums, Floats token, Floats query) { return fused(token, query, sums); }
+};
+
+// Within 2^-20 of tanh: a Pade fit at a sixteenth of x, and then four doublings of the angle.
+inline Floats tanh_lanes(Floats x) {
+  const Floats y = choose(x > 10, splat(10), choose(x < -10, splat(-10), x)) * 0.0625f, yy = y * y;
+  Floats t = y * ((yy + 105) * yy + 945) / ((15 * yy + 420) * yy + 945);
+  for (int doubling = 0; doubling < 4; ++doubling) t = (t + t) / (t * t + 1);
+  return t;
+}

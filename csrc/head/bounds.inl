@@ -6,6 +6,7 @@ struct ByteArithmetic {
     Floats operator()(Floats a, Floats b) const { return Floats(Ints(a) + Ints(b)); }
   };
   static constexpr int kColumns = 4 * kLanes, kParts = 1, kTokenBytes = 1, kQueryBytes = 1;
+  static constexpr int kMostQueries = kByteQueries;
 
   static Ints load(const char* from) { return load_lanes<Ints>(from); }
   static Ints add(Ints sums, Ints token, Ints query) {

@@ -1,23 +1,4 @@
-// The logits: sixteen running sums by column, folded in halves, whatever the width of a vector.
-
-template <simd::FloatType kType>
-struct FloatArithmetic {
-  using Vector = Floats;
-  using Join = Sum;
-  static constexpr int kColumns = 16, kParts = kColumns / kLanes;
-  static constexpr int kTokenBytes = simd::size_of(kType), kQueryBytes = 4;
-
-  static Floats load(const char* from) { return load_widened<kType>(from); }
-  static Floats add(Floats sums, Floats token, Floats query) { return fused(token, query, sums); }
-};
-
-// Within 2^-20 of tanh: a Pade fit at a sixteenth of x, and then four doublings of the angle.
-inline Floats tanh_lanes(Floats x) {
-  const Floats y = choose(x > 10, splat(10), choose(x < -10, splat(-10), x)) * 0.0625f, yy = y * y;
-  Floats t = y * ((yy + 105) * yy + 945) / ((15 * yy + 420) * yy + 945);
-  for (int doubling = 0; doubling < 4; ++doubling) t = (t + t) / (t * t + 1);
-  return t;
-}
+// The logits of some tokens.
 
 inline Floats logits_from(Floats products, const Head& head, const Block& block) {
   if (head.bias) products += block.gather(head.bias);

@@ -1,6 +1,7 @@
 // Dot products of a block of tokens with a group of queries, for floats and for bytes alike.
 //
 // An Arithmetic says how. A step of it covers kColumns columns, in kParts vectors with a sum each:
+//   kMostQueries                in one group
 //   kTokenBytes, kQueryBytes    the size of one column
 //   load(p)                     a vector of a token's row
 //   add(sums, token, query), Join
@@ -63,32 +64,53 @@ class Tile {
   Vector sums[kQueries][kTileTokens] = {};
 };
 
-// Lane i of products[j] is for token i and query j. Each tile is fetched ahead by one of the
-// groups, so that memory stays busy while they all compute.
+// Lane i of products[j] is for token i and query j. The groups share the fetching of later
+// tokens, so that memory stays busy while they all compute.
 template <typename Arithmetic, int kQueries>
 inline void multiply_block(const Block& block, const char* const* queries, std::size_t width,
                            std::size_t group, std::size_t groups, Floats* products) {
   constexpr int kParts = Arithmetic::kParts, kColumns = Arithmetic::kColumns;
   constexpr int kBytes = Arithmetic::kTokenBytes;
+  // One query leaves registers for two parts, so that memory is not idle during a second pass.
+  constexpr int kAtOnce = kQueries == 1 && kParts > 1 ? 2 : 1;
+  constexpr int kPasses = kParts / kAtOnce;
+  const bool is_dense = std::size_t(block.rows[kLanes + kAhead - 1] - block.rows[0]) ==
+                        (kLanes + kAhead - 1) * width * kBytes;
   const std::size_t whole = width / kColumns * kColumns;
   Floats sums[kQueries][kLanes][kParts];
   for (int first = 0; first < kLanes; first += kTileTokens) {
     const char* const* const rows = block.rows + first;
     const bool fetches = std::size_t(first / kTileTokens) * groups * kTileTokens / kLanes == group;
-    for (int part = 0; part < kParts; ++part) {
-      const std::size_t start = part * (kColumns / kParts);
-      Tile<Arithmetic, kQueries> tile;
-      if (fetches && part == 0) {
+    for (int part = 0; part < kParts; part += kAtOnce) {
+      Tile<Arithmetic, kQueries> tiles[kAtOnce];
+      const auto add = [&](const char* const* from, std::size_t from_column, std::size_t column)
+                           __attribute__((always_inline)) {
+#pragma GCC unroll 2
+                             for (int each = 0; each < kAtOnce; ++each) {
+                               const std::size_t start = (part + each) * (kColumns / kParts);
+                               tiles[each].add(from, from_column + start, queries, column + start);
+                             }
+                           };
+      if (is_dense) {
+        // Memory is fastest when it is read in order and at a steady pace.
+        const std::size_t pass = (group * kLanes + first) / kTileTokens * kPasses + part / kAtOnce;
+        const std::size_t step = kTileTokens * kColumns * kBytes / (groups * kPasses);
+        const char* ahead = block.rows[kAhead] + pass * (whole / kColumns) * step;
+        for (std::size_t column = 0; column < whole; column += kColumns, ahead += step) {
+          __builtin_prefetch(ahead);
+          if (step > 64) __builtin_prefetch(ahead + 64);
+          if (step > 128) __builtin_prefetch(ahead + 128), __builtin_prefetch(ahead + 192);
+          add(rows, column, column);
+        }
+      } else if (fetches && part == 0) {
         for (std::size_t column = 0; column < whole; column += kColumns) {
           for (int token = 0; token < kTileTokens; ++token) {
             __builtin_prefetch(rows[token + kAhead] + column * kBytes);
           }
-          tile.add(rows, column, queries, column);
+          add(rows, column, column);
         }
       } else {
-        for (std::size_t column = start; column < whole; column += kColumns) {
-          tile.add(rows, column, queries, column);
-        }
+        for (std::size_t column = 0; column < whole; column += kColumns) add(rows, column, column);
       }
       if (whole < width) {
         char tails[kTileTokens][kColumns * kBytes] = {};
@@ -96,12 +118,13 @@ inline void multiply_block(const Block& block, const char* const* queries, std::
         for (int token = 0; token < kTileTokens; ++token) {
           std::memcpy(tails[token], rows[token] + whole * kBytes, (width - whole) * kBytes);
         }
-        tile.add(tail_rows, start, queries, whole + start);
+        add(tail_rows, 0, whole);
       }
 #pragma GCC unroll 16
-      for (int each = 0; each < kQueries * kTileTokens; ++each) {
-        const int query = each / kTileTokens, token = each % kTileTokens;
-        sums[query][first + token][part] = Floats(tile.sums[query][token]);
+      for (int each = 0; each < kAtOnce * kQueries * kTileTokens; ++each) {
+        const int tile = each / kTileTokens / kQueries;
+        const int query = each / kTileTokens % kQueries, token = each % kTileTokens;
+        sums[query][first + token][part + tile] = Floats(tiles[tile].sums[query][token]);
       }
     }
   }
@@ -115,10 +138,11 @@ inline void multiply_block(const Block& block, const char* const* queries, std::
   }
 }
 
-// Calls take(first, count, products) for groups of queries. Only the last can have an odd count.
+// Calls take(first, count, products) for groups of queries. Bytes come in pairs, but for the last.
 template <typename Arithmetic, typename Take>
 inline void multiply_groups(const Block& block, const std::vector<const char*>& queries,
                             std::size_t width, const Take& take) {
+  constexpr int kMostQueries = Arithmetic::kMostQueries;
   const std::size_t groups = (queries.size() + kMostQueries - 1) / kMostQueries;
   Floats products[kMostQueries];
   for (std::size_t first = 0, group = 0, count; first < queries.size(); first += count, ++group) {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include <dlfcn.h>
-#include <unistd.h>
+#include <pthread.h>
 
 #include <cstddef>
 
@@ -15,12 +15,13 @@ namespace atom_fast {
 
 using OpenMpParallel = void(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
-inline const pid_t kLoadingProcess = getpid();
+inline bool is_forked = false;
+inline const int kWatchingForks = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
 
 // Null if the process has no OpenMP, and in a forked child, whose pool has lost its threads.
 inline OpenMpParallel* open_mp() {
   static void* const found = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-  return getpid() == kLoadingProcess ? reinterpret_cast<OpenMpParallel*>(found) : nullptr;
+  return is_forked ? nullptr : reinterpret_cast<OpenMpParallel*>(found);
 }
 
 // Calls work(item) for every item below `items`. `threads` is torch's number, since a team of any
