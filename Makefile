@@ -111,8 +111,8 @@ sanitize: build $(CHECKS:%=build/sanitize/%)
 	cd build/sanitize/tree && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q -n 2 --capture=sys -k 'not triton' tests/test_examples.py \
-		tests/atoms tests/grammar tests/sampling tests/scoring/test_nats.py tests/scoring/test_phrases.py \
-		tests/scoring/test_token_logprobs.py
+		tests/atoms tests/grammar tests/invariance tests/sampling tests/scoring/test_nats.py \
+		tests/scoring/test_phrases.py tests/scoring/test_token_logprobs.py
 
 neon-check: $(CHECKS:%=build/neon/%)
 	for check in $^; do $(ARM_RUN) $$check || exit; done
@@ -149,7 +149,7 @@ oldest-transformers: build
 	$(BIN)/pip install --quiet --upgrade --target build/oldest-transformers \
 		'transformers[kernels]==5.3.0'
 	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/python -m pytest -n 2 \
-		-p no:huggingface_hub tests/decoding tests/interventions tests/scoring \
+		-p no:huggingface_hub tests/decoding tests/interventions tests/invariance tests/scoring \
 		-k 'not mamba and not recurrent_cache and not second_table_of_tokens'
 
 newest-triton: build

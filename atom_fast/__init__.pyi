@@ -19,6 +19,7 @@ from .corpus import Shard as Shard
 from .corpus import build_corpus as build_corpus
 from .decoding import Completion as Completion
 from .decoding import Delta as Delta
+from .decoding import PromptCache as PromptCache
 from .decoding import SamplerLogitsProcessor as SamplerLogitsProcessor
 from .decoding import TextStream as TextStream
 from .decoding import custom_generate as custom_generate
@@ -32,6 +33,7 @@ from .grammar import GrammarSampler as GrammarSampler
 from .grammar import Matcher as Matcher
 from .grammar import Vocabulary as Vocabulary
 from .interventions import Intervention as Intervention
+from .invariance import invariant as invariant
 from .sampling import Draws as Draws
 from .sampling import OutputHead as OutputHead
 from .sampling import PacketSampler as PacketSampler

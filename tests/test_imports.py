@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 LEVELS = [
     ["cli"],
     ["corpus", "decoding", "scoring"],
-    ["interventions"],
+    ["interventions", "invariance"],
     ["atoms", "grammar", "sampling"],
     ["_native", "kernels", "reference"],
     ["_contract"],

@@ -1,5 +1,6 @@
 """Selects rows of a transformers cache and cuts it back. Importing this imports transformers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -91,6 +92,31 @@ def keeping_everything(config: Any) -> Any:
     cache.layers = [
         DynamicLayer() if type(layer).__name__ in _ATTENTION else layer for layer in cache.layers
     ]
+    return cache
+
+
+def columns_of(cache: Any, row: int, span: slice) -> list[tuple[Tensor, ...]]:
+    """A layer that borrows another's keys has none."""
+    pairs = [(getattr(each, "keys", None), getattr(each, "values", None)) for each in cache.layers]
+    return [tuple(each[row, :, span] for each in pair if each is not None) for pair in pairs]
+
+
+def filled(
+    config: Any, rows: Sequence[list[tuple[Tensor, ...]]], starts: list[int], width: int
+) -> Any:
+    """A cache of so many columns, in which each row has its first ones from its start on."""
+    cache = keeping_everything(config)
+    for layer, pair in enumerate(next(filter(None, rows))):
+        stores = [each.new_zeros(len(rows), len(each), width, each.shape[2]) for each in pair]
+        for row, start in enumerate(starts):
+            for store, known in zip(
+                stores, rows[row][layer] if start < width else (), strict=False
+            ):
+                store[row, :, start:] = known[:, : width - start]
+        if stores:
+            with torch.inference_mode(False):  # As in `_widened`.
+                cache.update(*stores, layer)
+    make_growing(cache)
     return cache
 
 

@@ -1,13 +1,26 @@
 """Drives a Hugging Face causal model."""
 
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from atom_fast._adapters import models
 from atom_fast._adapters.heads import Headless
+
+# One row's cache. For each layer, its keys and values as `[heads, tokens, size]`, or nothing.
+Columns = list[tuple[Tensor, ...]]
+
+
+class Memory(Protocol):
+    """Keeps rows' columns from one batch to another."""
+
+    def recall(self, ids: list[int]) -> tuple[int, Columns]:
+        """How many of the first ids it knows, and columns that begin with theirs."""
+
+    def store(self, ids: list[int], columns: Columns) -> None:
+        """The columns are only lent."""
 
 
 def _caches() -> ModuleType:
@@ -39,10 +52,10 @@ class CausalDriver:
             model
         )
 
-    def check_can_take_back(self) -> None:
+    def check_can_take_back(self, what: str = "take tokens back") -> None:
         if reason := self._obstacle():
             name = type(models.unwrapped(self.model)).__name__
-            raise ValueError(f"{name} cannot take tokens back: {reason}")
+            raise ValueError(f"{name} cannot {what}: {reason}")
 
     def _obstacle(self) -> str | None:
         if self.adds_tokens:
@@ -59,10 +72,13 @@ class CausalDriver:
             return "it would count the padding that lines its rows up again"
         return models.why_passes_differ(self.model)
 
-    def new_batch(self, *, takes_back: bool) -> "CausalBatch | RowByRow":
-        if takes_back:
+    def new_batch(
+        self, *, takes_back: bool, memory: Memory | None = None
+    ) -> "CausalBatch | RowByRow":
+        if takes_back or memory:
             self.check_can_take_back()
-        return RowByRow(self) if models.mixes_rows(self.model) else CausalBatch(self, takes_back)
+            return CausalBatch(self, takes_back=True, memory=memory)
+        return RowByRow(self) if models.mixes_rows(self.model) else CausalBatch(self, False)
 
     def run(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
         """The model's output, and its logits or hidden states."""
@@ -106,9 +122,11 @@ class CausalBatch:
         . f g h x x x   ->    . f g h
     """
 
-    def __init__(self, driver: CausalDriver, takes_back: bool) -> None:
+    def __init__(
+        self, driver: CausalDriver, takes_back: bool, memory: Memory | None = None
+    ) -> None:
         self._driver, self._model, self._takes_back = driver, driver.model, takes_back
-        self._device = self._model.device
+        self._device, self._memory = self._model.device, memory
         self._ids = torch.empty(0, 0, dtype=torch.int64)
         self._starts: list[int] = []  # Each row's first column.
         self._ends: list[int] = []  # The column after each row's last.
@@ -122,12 +140,23 @@ class CausalBatch:
         places: dict[tuple[int, ...], int] = {}
         sources = [places.setdefault(tuple(ids), len(places)) for ids in prompts]
         if len(places) < len(prompts) and self._driver.may_select:
-            self._lay_out(list(map(list, places)))
-            logits = self._forward(1, use_cache)[:, 0]
+            logits = self._read(list(map(list, places)), use_cache)
             if self._select(sources):
                 return logits[sources]
+        return self._read(prompts, use_cache)
+
+    def _read(self, prompts: list[list[int]], use_cache: bool) -> Tensor:
+        """The memory fills the columns up to the first that some row must read."""
         self._lay_out(prompts)
-        return self._forward(1, use_cache)[:, 0]
+        new = width = self._ids.shape[1]
+        if self._memory and use_cache:
+            known, columns = zip(*(self._memory.recall(ids[:-1]) for ids in prompts), strict=True)
+            new = max(len(ids) - length for ids, length in zip(prompts, known, strict=True))
+            if new < width:
+                self._cache = _caches().filled(
+                    self._model.config, columns, self._starts, width - new
+                )
+        return self._forward(new, use_cache, kept=1)[:, 0]
 
     def extend(self, tokens: list[list[int]], *, use_cache: bool) -> Tensor:
         longest = max(map(len, tokens))
@@ -150,10 +179,18 @@ class CausalBatch:
 
     def keep(self, rows: list[int]) -> None:
         if len(rows) < len(self._shown):
+            self._remember([row for index, row in enumerate(self._shown) if index not in rows])
             self._shown = [self._shown[row] for row in rows]
             if not rows:
                 self._cache = None
             self._select(self._shown)
+
+    def _remember(self, rows: list[int]) -> None:
+        if self._memory and self._cache is not None:
+            for row in rows:
+                span = slice(self._starts[row], self._ends[row])
+                columns = _caches().columns_of(self._cache, row, span)
+                self._memory.store(self._ids[row, span].tolist(), columns)
 
     def _lay_out(self, rows: list[list[int]]) -> None:
         """Begins again, with no cache."""
@@ -212,12 +249,12 @@ class CausalBatch:
         self._ends = [end - first] * len(starts)
         return True
 
-    def _forward(self, count: int, use_cache: bool) -> Tensor:
-        """The logits of the last `count` columns. A cache holds all columns before those."""
-        driver, cache = self._driver, self._cache
+    def _forward(self, count: int, use_cache: bool, kept: int = 0) -> Tensor:
+        """The logits of the last `kept` or `count` columns. A cache holds all before the latter."""
+        driver, cache, kept = self._driver, self._cache, kept or count
         if driver.adds_tokens:  # Preparing the inputs would add them a second time.
             inputs = {"input_ids": self._ids, "attention_mask": torch.ones_like(self._ids)}
-            return _last(driver.run(inputs)[1], count)
+            return _last(driver.run(inputs)[1], kept)
         columns = torch.arange(self._ids.shape[1], device=self._device)
         positions = columns - self._padding
         # Even with no padding: transformers skips a mask of ones, and some models need one.
@@ -225,7 +262,7 @@ class CausalBatch:
             "attention_mask": (positions >= 0).long(),
             "position_ids": positions.clamp_(min=0),
             "cache_position": columns if cache is None else columns[-count:],  # Early releases.
-            "logits_to_keep": count,
+            "logits_to_keep": kept,
         }
         given = {name: value for name, value in offered.items() if name in driver.arguments}
         if driver.cache_name and cache is not None:
@@ -242,12 +279,12 @@ class CausalBatch:
         )
         if cache is not None and all(inputs.get(name) is None for name in models.CACHE_NAMES):
             self._cache = None  # In early releases, Phi-3 drops its cache but still slices the ids.
-            return self._forward(count, use_cache)
+            return self._forward(count, use_cache, kept)
         output, logits = driver.run(inputs)
         self._cache = output.get(driver.cache_name) if use_cache else None
         if self._cache is not None and self._cache is not cache:
             _caches().make_growing(self._cache)
-        return _last(logits, count)
+        return _last(logits, kept)
 
 
 def _last(logits: Tensor, count: int) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from atom_fast._adapters.causal_driver import CausalDriver
+from atom_fast._adapters.causal_driver import CausalDriver, Memory
 from atom_fast._adapters.models import is_causal
 from atom_fast._adapters.stateful_driver import StatefulDriver, is_stateful
 
@@ -42,10 +42,11 @@ class Driver(Protocol):
     bos_id: int | None
     pads: bool  # False if the prompts of one batch must have equal lengths.
 
-    def check_can_take_back(self) -> None:
+    def check_can_take_back(self, what: str = ...) -> None:
         """Raises `ValueError`, with the model's class and the reason, if it cannot."""
 
-    def new_batch(self, *, takes_back: bool) -> Batch: ...
+    def new_batch(self, *, takes_back: bool, memory: Memory | None = None) -> Batch:
+        """A batch with a memory must be able to take back. Rows go there as they leave."""
 
 
 def driver_of(model: Any) -> Driver:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from atom_fast._adapters import models
+from atom_fast._adapters.forwards import has_foreign_forward, has_global_hooks, shallow_copy
 from atom_fast._adapters.writes import write_mark
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TYPICAL_STATES = 32
 _CHECKED_POSITIONS = 3
-_COMMON_TOKENS = 8191  # Tokenizers number their tokens roughly by frequency.
 _TINY, _HUGE = (
     2.0**-20,
     2.0**40,
@@ -47,9 +47,9 @@ class Headless:
             seen.append(hidden)
             return hidden[..., :0] if answer is None else answer(hidden)
 
-        twin = _shallow_copy(self.layer, forward=forward)
+        twin = shallow_copy(self.layer, forward=forward)
         for parent, name in zip(reversed(self._path[:-1]), reversed(names), strict=True):
-            twin = _shallow_copy(parent, _modules={**parent._modules, name: twin})
+            twin = shallow_copy(parent, _modules={**parent._modules, name: twin})
         self.model, self._seen = twin, seen
 
     def __call__(self, **inputs: Any) -> tuple[Any, Tensor]:
@@ -88,12 +88,6 @@ class Headless:
             for each in (self.layer.weight, self.layer.bias)
             if each is not None
         ]
-
-
-def _shallow_copy(module: nn.Module, **changes: Any) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), **changes)
-    return twin
 
 
 def _path_to_head(model: Any) -> list[str]:
@@ -135,9 +129,9 @@ def _why_intercepted(path: list[Any]) -> str | None:
                 f"a hook on {name} may read or change the logits "
                 "(if Intervention.apply put it there, pass intervention= to generate instead)"
             )
-        if "forward" in module.__dict__ or module._compiled_call_impl is not None:
+        if has_foreign_forward(module) or module._compiled_call_impl is not None:
             return f"the forward method of {name} is compiled or replaced"
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if has_global_hooks():
         return "a hook on all modules may read or change the logits"
     return None
 
@@ -159,7 +153,7 @@ def described(model: Any) -> Description:
     weight = headless.layer.weight
     try:
         scale, softcap = _scale_and_cap(model, len(weight))
-        states = _trial(headless, _ordinary_ids(model, _TYPICAL_STATES + 1))[1]
+        states = _trial(headless, models.ordinary_ids(model, _TYPICAL_STATES + 1))[1]
     except (RuntimeError, IndexError) as error:
         raise refusal(model, f"the model does not run without it ({error})") from error
     # Most models park their attention on the first position, whose state is like no other.
@@ -180,7 +174,7 @@ def move_out_of_file(model: Any, weight: Tensor) -> None:
 
 def check_reproduces(model: Any, logits_of: Callable[[Tensor], Tensor]) -> None:
     """Compares `logits_of(hidden)` with the logits of an ordinary pass."""
-    ids, headless = _ordinary_ids(model, _CHECKED_POSITIONS), Headless(model)
+    ids, headless = models.ordinary_ids(model, _CHECKED_POSITIONS), Headless(model)
     with torch.autocast(ids.device.type, enabled=False), models.evaluating(model):
         own = model(**_inputs(model, ids)).logits[0].float()
         ours = logits_of(_trial(headless, ids)[1])
@@ -194,7 +188,7 @@ def check_reproduces(model: Any, logits_of: Callable[[Tensor], Tensor]) -> None:
 
 def _scale_and_cap(model: Any, tokens: int) -> tuple[float, float | None]:
     """Has the head return logits of both signs and many sizes, and sees what becomes of them."""
-    ids = _ordinary_ids(model, _CHECKED_POSITIONS)
+    ids = models.ordinary_ids(model, _CHECKED_POSITIONS)
     turns = torch.arange(ids.numel() * tokens, dtype=torch.float32, device="cpu").view(-1, tokens)
     planted = (turns.sin() * 12).sinh().to(ids.device)
     planted[0, 0], planted[-1, 0] = _TINY, _HUGE
@@ -224,9 +218,3 @@ def _trial(headless: Headless, ids: Tensor) -> tuple[Tensor, Tensor]:
 def _inputs(model: Any, ids: Tensor) -> dict[str, Any]:
     options = models.whole_pass_options(model, torch.ones_like(ids))
     return {"input_ids": ids, "return_dict": True, **options}
-
-
-def _ordinary_ids(model: Any, count: int) -> Tensor:
-    count = min(count, models.context_length(model) or count)
-    known = min(len(model.get_input_embeddings().weight), _COMMON_TOKENS)
-    return torch.arange(1, count + 1, device=model.device)[None] * 2749 % known

@@ -24,7 +24,7 @@ class NotCausal(ValueError):
     pass
 
 
-def load_model(name: str = MODEL) -> tuple[Any, Any]:
+def load_model(name: str = MODEL, dtype: str = "auto") -> tuple[Any, Any]:
     """Returns the model and its tokenizer. A cached copy needs no network."""
     transformers = import_extra("transformers", "transformers", name)
 
@@ -33,7 +33,7 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
             name, transformers.AutoConfig.from_pretrained(name, local_files_only=cached)
         )
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, local_files_only=cached, output_loading_info=True
+            name, dtype=dtype, local_files_only=cached, output_loading_info=True
         )
         _require_head(name, model, report["missing_keys"])
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=cached)
@@ -60,7 +60,7 @@ def load_model(name: str = MODEL) -> tuple[Any, Any]:
         raise HubUnreachable(_first_line(error)) from error
 
 
-def model_for_command(name: str, device: str) -> tuple[Any, Any]:
+def model_for_command(name: str, device: str, dtype: str) -> tuple[Any, Any]:
     """As `load_model`, with every failure as a ValueError of one line."""
     from atom_fast._base.tensors import resolve_device
 
@@ -68,7 +68,7 @@ def model_for_command(name: str, device: str) -> tuple[Any, Any]:
     if not sys.stderr.isatty():
         hide_loading_bar(name)
     try:
-        model, tokenizer = load_model(name)
+        model, tokenizer = load_model(name, dtype)
     except HubUnreachable as error:
         raise ValueError(
             f"the model {name!r} is not a folder, and the hub said: {error}"

@@ -12,6 +12,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "max_target_positions")
 _LOOKING_AHEAD = ("cpmant", "doge", "xlm", "xlnet")  # No field of their configuration says so.
+_COMMON_TOKENS = 8191  # Tokenizers number their tokens roughly by frequency.
 _SMALL_LOGIT = 2.0**-6  # A soft cap leaves it as it is.
 
 
@@ -133,12 +134,39 @@ def why_passes_differ(model: Any) -> str | None:
     """What makes a pass over many tokens give other logits than single steps, if anything."""
     if looks_ahead(model):
         return "in a pass over several tokens, the later ones change the logits of the earlier"
+    if rope := _shifting_rope(model):
+        return f"its {rope['rope_type']} rope scaling depends on the last position of a pass"
+    return None
+
+
+def _shifting_rope(model: Any) -> dict[str, Any] | None:
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     for each in (rope, *rope.values()):  # There may be one for each kind of layer.
         kind = each.get("rope_type", "") if isinstance(each, dict) else ""
         if "dynamic" in kind or kind == "longrope":
-            return f"its {kind} rope scaling depends on the last position of a pass"
+            return dict(each)
     return None
+
+
+def steady_positions(model: Any) -> int | None:
+    """Where a rope scaling that depends on the last position of a pass sets in, if there is one."""
+    if (rope := _shifting_rope(model)) is None:
+        return None
+    if rope["rope_type"] == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    # Once it has grown, it shrinks back only for a pass that ends before this.
+    return int(text_config(model).max_position_embeddings) - 1
+
+
+def caps_logits(model: Any) -> bool:
+    return getattr(text_config(model), "final_logit_softcapping", None) is not None
+
+
+def ordinary_ids(model: Any, count: int) -> torch.Tensor:
+    """`[1, count]`, for a trial pass."""
+    count = min(count, context_length(model) or count)
+    known = min(len(model.get_input_embeddings().weight), _COMMON_TOKENS)
+    return torch.arange(1, count + 1, device=model.device)[None] * 2749 % known
 
 
 def whole_pass_options(model: Any, mask: torch.Tensor) -> dict[str, Any]:

@@ -25,14 +25,14 @@ class StatefulDriver:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def check_can_take_back(self) -> None:
+    def check_can_take_back(self, what: str = "take tokens back") -> None:
         raise ValueError(
-            f"{type(self._model).__name__} cannot take tokens back: "
+            f"{type(self._model).__name__} cannot {what}: "
             "start and push give no way to cut its state back"
         )
 
-    def new_batch(self, *, takes_back: bool) -> "StatefulBatch":
-        if takes_back:
+    def new_batch(self, *, takes_back: bool, memory: object = None) -> "StatefulBatch":
+        if takes_back or memory:
             self.check_can_take_back()
         return StatefulBatch(self._model)
 

@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from atom_fast._base.tensors import LOGIT_TYPES
+
+Typed = tuple[torch.Tensor, int, int]
+
 _INTERNALS: Any = torch._C
 
 # The flag serves all watchers of a storage, so each setting of it gets a mark of its own.
@@ -41,3 +45,11 @@ def address_to_read(tensor: torch.Tensor) -> int:
     if not _INTERNALS._is_cow_tensor(tensor):
         return tensor.data_ptr()
     return int(_INTERNALS._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)
+
+
+def typed(matrix: torch.Tensor) -> Typed:
+    """As the extension takes a head's weight or its input."""
+    if matrix.shape[1] > 1 and matrix.stride()[1] != 1:
+        matrix = matrix.contiguous()
+    matrix = matrix.resolve_neg()
+    return matrix, LOGIT_TYPES[matrix.dtype], address_to_read(matrix)

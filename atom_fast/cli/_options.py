@@ -26,19 +26,6 @@ def span_options(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
-def model_options(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option("--device", default="cpu", show_default=True, help="Such as cuda.")(
-        command
-    )
-    return click.option(
-        "-m",
-        "--model",
-        "model_name",
-        required=True,
-        help="A name on the Hugging Face hub, or a folder.",
-    )(command)
-
-
 def sampling_options(command: Callable[..., None]) -> Callable[..., None]:
     """An option for each sampling parameter that declares one."""
     for name, declared in reversed(DECLARATIONS.items()):

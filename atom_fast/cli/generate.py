@@ -13,10 +13,10 @@ import click
 from click.core import ParameterSource
 
 from atom_fast._adapters.generation import config_up_to
-from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
-from atom_fast.cli._options import TEXT_FILE, model_options, sampling_options, text_of
+from atom_fast.cli._model import ModelChoice, model_options
+from atom_fast.cli._options import TEXT_FILE, sampling_options, text_of
 from atom_fast.reference import gbnf
 
 if TYPE_CHECKING:
@@ -48,10 +48,10 @@ if TYPE_CHECKING:
     help="Guess tokens ahead, from the text so far or with a smaller model of the same vocabulary.",
 )
 @click.option(
-    "--fuse-head",
-    is_flag=True,
+    "--fuse-head/--no-fuse-head",
+    default=None,
     help="Compute only the logits that can be drawn. On a CPU it speeds up greedy decoding, "
-    "--top-k, --min-p and tight grammars.",
+    "--top-k, --min-p and tight grammars.  [default: if the model is invariant and it pays]",
 )
 @click.option("--jsonl", is_flag=True, help="Print one JSON object per completion, at the end.")
 @click.option(
@@ -72,8 +72,7 @@ if TYPE_CHECKING:
 @click.option("--batch-size", type=click.IntRange(min=1), help="The most rows to run at once.")
 def generate(
     prompt: str,
-    model_name: str,
-    device: str,
+    choice: ModelChoice,
     max_new_tokens: int,
     chat: bool,
     grammar_file: Path | None,
@@ -83,7 +82,7 @@ def generate(
     follows_config: bool,
     stop: tuple[str, ...],
     draft: str | None,
-    fuse_head: bool,
+    fuse_head: bool | None,
     jsonl: bool,
     lines: bool,
     completions: int,
@@ -113,7 +112,7 @@ def generate(
         prompt = sys.stdin.read().removeprefix("\ufeff")
     texts = _lines_of(prompt) if lines else [prompt]
 
-    model, tokenizer = model_for_command(model_name, device)
+    model, tokenizer = choice.load()
     if chat and not tokenizer.chat_template:
         raise ValueError("the model has no chat template: leave out --chat")
     if follows_config:
@@ -135,7 +134,7 @@ def generate(
         "logprobs": logprobs,
         "batch_size": batch_size,
         "fuse_head": fuse_head,
-        "draft": draft if draft in (None, "lookup") else model_for_command(str(draft), device)[0],
+        "draft": draft if draft in (None, "lookup") else choice.load_draft(str(draft)),
     }
     outputs: list[tuple[list[int], str | None]]
     if jsonl or lines or completions > 1 or logprobs is not None:

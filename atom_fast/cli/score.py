@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from atom_fast._adapters.hub import model_for_command
 from atom_fast._base.warnings import warn
-from atom_fast.cli._options import TEXT_FILE, model_options, naming, read_text
+from atom_fast.cli._model import ModelChoice, model_options
+from atom_fast.cli._options import TEXT_FILE, naming, read_text
 
 if TYPE_CHECKING:
     from atom_fast.scoring import Score
@@ -75,8 +75,7 @@ class _Prior(click.ParamType):  # type: ignore[type-arg]
 @click.option("--progress/--no-progress", default=None, help="[default: on a terminal]")
 def score(
     files: tuple[Path, ...],
-    model_name: str,
-    device: str,
+    choice: ModelChoice,
     words_file: Path | None,
     inits: tuple[str, ...],
     priors: tuple[str | float, ...],
@@ -103,7 +102,7 @@ def score(
         raise _needs_sample("--prior count" if "count" in priors else "--corpus-tokens")
     texts, sample = _texts(files), _texts(sample_files)
     words = _words(words_file, texts + sample) if words_file else []
-    model, tokenizer = model_for_command(model_name, device)
+    model, tokenizer = choice.load()
     # The rest of the checks, before the wait for the baseline.
     if not sample and set(priors) != {"none"} and model.get_output_embeddings().bias is None:
         raise _needs_sample("this model's head has no bias, so a quantile")

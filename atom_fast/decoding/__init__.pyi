@@ -5,6 +5,7 @@ from ._generate import generate_stream as generate_stream
 from ._output import Completion as Completion
 from ._output import Delta as Delta
 from ._processor import SamplerLogitsProcessor as SamplerLogitsProcessor
+from ._prompt_cache import PromptCache as PromptCache
 from ._surgery import generate_with_surgery as generate_with_surgery
 from ._text import TextStream as TextStream
 

@@ -12,9 +12,9 @@ from atom_fast._adapters.models import evaluating
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._drawing import Drawing
-from atom_fast.decoding._fusion import fused
+from atom_fast.decoding._fusion import count_weights, fused
 from atom_fast.decoding._lookup import Lookup
-from atom_fast.decoding._odds import LONGEST_DRAFT, Guess, Kind, Odds, best_length
+from atom_fast.decoding._odds import LONGEST_DRAFT, Guess, Kind, Odds, PassCosts, best_length
 from atom_fast.decoding._output import Output
 from atom_fast.sampling import OutputHead
 
@@ -29,7 +29,7 @@ class Drafter(Protocol):
         """For each running row, at most `most` tokens that may follow its last."""
 
 
-NewDrafter = Callable[[list[Output], Drawing, torch.device], Drafter]
+NewDrafter = Callable[[list[Output], Drawing, PassCosts], Drafter]
 
 
 def drafter_of(
@@ -42,7 +42,7 @@ def drafter_of(
         raise ValueError(f"draft must be None, 'lookup' or a model, not {draft!r:.60}")
     driver.check_can_take_back()
     if isinstance(draft, str):
-        return lambda rows, drawing, device: _LookupDrafter(rows, drawing, device, tokenizer)
+        return lambda rows, drawing, costs: _LookupDrafter(rows, drawing, costs, tokenizer)
     try:
         small = driver_of(draft)
     except TypeError:
@@ -52,17 +52,13 @@ def drafter_of(
     if abs((small.width or 0) - (driver.width or 0)) >= _MOST_HEAD_PADDING:
         sizes = f"it has {small.width:,} tokens, and the model has {driver.width:,}"
         raise ValueError(f"the draft model must have the model's vocabulary, but {sizes}")
-    cost = _weights(draft) / _weights(model)
+    cost = count_weights(draft) / count_weights(model)
     head = None
     if fuse_head and small.width == driver.width and draft.device == model.device:
         with contextlib.suppress(ValueError):  # Its own head gives drafts that are just as good.
-            if (both := fused(draft)).driver.width == driver.width:
+            if (both := fused(draft)) and both.driver.width == driver.width:
                 small, head = both
-    return lambda rows, drawing, device: _ModelDrafter(drawing, device, draft, small, head, cost)
-
-
-def _weights(model: Any) -> int:
-    return sum(map(torch.Tensor.numel, model.parameters()))
+    return lambda rows, drawing, costs: _ModelDrafter(drawing, costs, draft, small, head, cost)
 
 
 class _Record:
@@ -84,15 +80,15 @@ class _Record:
 
 class _LookupDrafter:
     def __init__(
-        self, rows: list[Output], drawing: Drawing, device: torch.device, tokenizer: Any
+        self, rows: list[Output], drawing: Drawing, costs: PassCosts, tokenizer: Any
     ) -> None:
-        self._width, self._device, self._tokenizer = drawing.width, device, tokenizer
+        self._width, self._costs, self._tokenizer = drawing.width, costs, tokenizer
         self._lookups = {row: Lookup(row, self._spell) for row in rows}
         self._records = {row: _Record() for row in rows}
 
     def propose(self, rows: list[Output], most: int) -> list[list[int]]:
         chances = [self._guess(row, min(most, row.draft_room, LONGEST_DRAFT)) for row in rows]
-        length = best_length(chances, self._device)
+        length = best_length(chances, self._costs)
         return [self._records[row].tokens[:length] for row in rows]
 
     def _guess(self, row: Output, most: int) -> list[float]:
@@ -120,13 +116,13 @@ class _ModelDrafter:
     def __init__(
         self,
         drawing: Drawing,
-        device: torch.device,
+        costs: PassCosts,
         model: Any,
         driver: Driver,
         head: OutputHead | None,
         cost: float,
     ) -> None:
-        self._drawing, self._device = drawing, device
+        self._drawing, self._costs = drawing, costs
         self._model, self._driver, self._head, self._cost = model, driver, head, cost
         self._batch: Batch | None = None
         self._read: dict[Output, list[int]] = {}  # For each row in the batch, the ids it has read.
@@ -147,7 +143,7 @@ class _ModelDrafter:
         chances = [
             [record.odds.chance(_MODEL)] * room for record, room in zip(records, rooms, strict=True)
         ]
-        length = best_length(chances, self._device, self._cost)
+        length = best_length(chances, self._costs, self._cost)
         if length:
             self._rest, self._next_rest = 0, 4
         elif self._rest or max(rooms) < 1:

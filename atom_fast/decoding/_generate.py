@@ -13,9 +13,10 @@ from atom_fast._contract.request import MAX_TOP
 from atom_fast.decoding import _rows
 from atom_fast.decoding._drafts import drafter_of
 from atom_fast.decoding._drawing import Settings
-from atom_fast.decoding._fusion import fused
+from atom_fast.decoding._fusion import fused, fused_if_it_pays
 from atom_fast.decoding._loop import FinalParams, Loop, in_batches
 from atom_fast.decoding._output import Completion, Delta, Output
+from atom_fast.decoding._prompt_cache import PromptCache, Visit
 from atom_fast.decoding._prompts import Prompt, Prompts, encode_prompts
 from atom_fast.decoding._rows import Grammars, Params
 from atom_fast.decoding._text import TextStream, checked_stops
@@ -45,7 +46,8 @@ def new_loop(
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
-    fuse_head: bool = False,
+    fuse_head: bool | None = None,
+    cache: PromptCache | None = None,
 ) -> Loop:
     """Declares and checks the arguments of `generate` and `generate_stream`."""
     if not isinstance(intervention, Intervention | None):
@@ -54,11 +56,14 @@ def new_loop(
     strict, stop = optional_flag("strict", strict, True), checked_stops(stop)
     top = None if logprobs is None else integer("logprobs", logprobs, 0, MAX_TOP)
     size = None if batch_size is None else integer("batch_size", batch_size, 1)
+    may_fuse = fuse_head is None and top is None and intervention is None
     fuse_head = optional_flag("fuse_head", fuse_head, False)
-    driver, head = driver_of(model), None
-    if fuse_head:
-        driver, head = fused(model)
-    new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
+    driver = driver_of(model)
+    if not isinstance(cache, PromptCache | None):
+        raise TypeError(f"cache must be a PromptCache, not {type(cache).__name__}")
+    if cache is not None:
+        driver.check_can_take_back("use a PromptCache")
+    both = fused(model) if fuse_head else None
     encoded = encode_prompts(driver, tokenizer, prompts)
     n = integer("n", n, 1, max(MAX_COMPLETIONS // max(len(encoded), 1), 1))
     lengths = _rows.lengths_of_rows(max_new_tokens, len(encoded))
@@ -67,6 +72,10 @@ def new_loop(
         _rows.check_followed(model, n)
     else:
         _rows.warn_of_replaced_rules(model, listed, count_prompt)
+    if may_fuse:
+        both = fused_if_it_pays(model, listed, max(lengths, default=0))
+    driver, head = both or (driver, None)
+    new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
     # The model's stop strings would cut a grammar's sentence short.
     free_stop = checked_stops((*stop, *_rows.configured_stops(model)))
     grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)
@@ -99,6 +108,7 @@ def new_loop(
         Settings(count_prompt, widest, top, len(rows)),
         new_drafter,
         head,
+        new_visit=None if cache is None else functools.partial(Visit, cache, model, intervention),
         strict=strict,
     )
     if intervention is not None:
@@ -158,7 +168,9 @@ def generate(loop: Loop) -> list[Completion]:
         draft: "lookup", or a smaller model with the same vocabulary. It saves forward passes, and
             leaves the tokens as they are.
         fuse_head: samples from the hidden states through `OutputHead.from_model(model)`, which on
-            a CPU reads less than the model's own head. It is built once for a model.
+            a CPU reads less than the model's own head. It is built once for a model. By default it
+            is used only under `invariant`, and only where it pays.
+        cache: keeps keys and values, so that a later call reads only what is new in its prompts.
 
     Raises:
         SamplingError, GrammarError: a row could not go on. The others finish first, and the

@@ -4,16 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 
-from atom_fast._adapters.drivers import Driver
+from atom_fast._adapters.drivers import Batch, Driver
 from atom_fast.decoding._drafts import NewDrafter
 from atom_fast.decoding._drawing import Drawing, Outcome, Settings
+from atom_fast.decoding._odds import PassCosts
 from atom_fast.decoding._output import Completion, Delta, Output, joined_error
+from atom_fast.decoding._prompt_cache import Visit
 from atom_fast.interventions import forbids_cache
+from atom_fast.invariance import is_invariant
 from atom_fast.sampling import OutputHead, SamplingParams
 
 # From the logits' width to each row's parameters, with their seeds.
@@ -35,14 +39,23 @@ class Loop:
     new_drafter: NewDrafter | None = None
     head: OutputHead | None = None  # With one, the driver gives hidden states in place of logits.
     edits: Callable[[], Any] = contextlib.nullcontext  # A context around each forward pass.
+    new_visit: Callable[[], Visit] | None = None  # Of a `PromptCache`.
     strict: bool = True
     drafted: int = 0
     accepted: int = 0
+    _visit: Visit | None = None
     _first_failure: tuple[float, torch.Tensor | None] = (math.inf, None)  # Its row and tokens.
 
     def run(self) -> Iterator[Delta]:
         for rows in self.batches:
-            yield from self._run_batch(rows)
+            self._visit = self.new_visit() if self.new_visit else None
+            batch = self.driver.new_batch(takes_back=bool(self.new_drafter), memory=self._visit)
+            try:
+                yield from self._run_batch(batch, rows)
+            except GeneratorExit:  # Many callers leave a stream at its last token.
+                self._end_visit(batch)
+                raise
+            self._end_visit(batch)
         if self.strict and (error := joined_error(self.rows, self._first_failure[1])):
             error.completions = self.completions()
             raise error
@@ -50,18 +63,26 @@ class Loop:
     def completions(self) -> list[Completion]:
         return [row.completion(with_logprobs=self.settings.top is not None) for row in self.rows]
 
-    def _run_batch(self, rows: list[Output]) -> Iterator[Delta]:
-        batch = self.driver.new_batch(takes_back=self.new_drafter is not None)
+    def _end_visit(self, batch: Batch) -> None:
+        if self._visit:
+            batch.keep([])
+            self._visit.end()
+
+    def _run_batch(self, batch: Batch, rows: list[Output]) -> Iterator[Delta]:
         logits, use_cache = self._forward(batch.start, [list(row.ids) for row in rows])
         width = logits.shape[1] if self.head is None else cast(int, self.driver.width)
         params = self.params(width)
         own_params = [params[row.number] for row in rows]
         drawing = Drawing(rows, own_params, self.settings, width, logits.device)
-        drafter = self.new_drafter and self.new_drafter(rows, drawing, logits.device)
+        costs = PassCosts(logits.device)
+        drafter = self.new_drafter and self.new_drafter(rows, drawing, costs)
         logits = logits[:, None]
         drafts: list[list[int]] = [[] for _ in rows]
+        started = None
         while True:
             outcomes = drawing.draw(logits, self.head, rows, drafts)
+            if started is not None:
+                costs.record(logits.shape[0] * logits.shape[1], time.perf_counter() - started)
             for row, draft, outcome in zip(rows, drafts, outcomes, strict=True):
                 self.drafted += len(draft)
                 self.accepted += max(len(outcome.drawn) - 1, 0)
@@ -80,6 +101,7 @@ class Loop:
             else:
                 drafts = [[] for _ in rows]
             fed = [[row.ids[-1], *draft] for row, draft in zip(rows, drafts, strict=True)]
+            started = time.perf_counter() if drafter and is_invariant(self.model) else None
             logits, use_cache = self._forward(batch.extend, fed)
 
     def _advance(self, row: Output, outcome: Outcome) -> Iterator[Delta]:
@@ -103,6 +125,8 @@ class Loop:
         self, run: Callable[..., torch.Tensor], ids: list[list[int]]
     ) -> tuple[torch.Tensor, bool]:
         """The logits, and whether the cache was in use."""
+        if self._visit:
+            self._visit.before_pass()
         with torch.no_grad(), self.edits():
             use_cache = not (isinstance(self.model, torch.nn.Module) and forbids_cache(self.model))
             return run(ids, use_cache=use_cache), use_cache

@@ -128,6 +128,10 @@ def _refusal(action: str) -> Callable[..., NoReturn]:
 _EDITS: dict[nn.Module, _Edits] = {}
 
 
+def is_edited(model: nn.Module) -> bool:
+    return model in _EDITS
+
+
 def forbids_cache(model: nn.Module) -> bool:
     """Whether a patch is active: it moves with the last position, so cached states go stale."""
     return model in _EDITS and any(each.forbids_cache for each in _EDITS[model].stack)

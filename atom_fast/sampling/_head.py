@@ -7,12 +7,13 @@ import torch
 
 from atom_fast import _native
 from atom_fast._adapters import heads
+from atom_fast._adapters.writes import Typed, typed
 from atom_fast._base.arguments import integer, real
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast._contract.params import MAX_VOCAB, float32
 from atom_fast.sampling._compile import outside_graphs
-from atom_fast.sampling._head_table import HeadTable, Typed, typed
+from atom_fast.sampling._head_table import HeadTable
 
 MAX_WIDTH = 65_536
 

@@ -5,22 +5,12 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast import _native
-from atom_fast._adapters.writes import address_to_read, write_mark
-from atom_fast._base.tensors import LOGIT_TYPES
+from atom_fast._adapters.writes import typed, write_mark
 
-Typed = tuple[torch.Tensor, int, int]
 _Row = list[float]
 
 _SAMPLED_ROWS = 512
 _WIDEST_SCALE = 2.0**10  # of a column, against the median one
-
-
-def typed(matrix: torch.Tensor) -> Typed:
-    """As the extension takes it."""
-    if matrix.shape[1] > 1 and matrix.stride()[1] != 1:
-        matrix = matrix.contiguous()
-    matrix = matrix.resolve_neg()
-    return matrix, LOGIT_TYPES[matrix.dtype], address_to_read(matrix)
 
 
 class HeadTable:

@@ -5,11 +5,11 @@ import math
 import torch
 
 from atom_fast import _native
+from atom_fast._adapters.writes import typed
 from atom_fast._contract.request import VERIFY, Backend, Request, Tables
 from atom_fast.sampling._arguments import refuse_rows
 from atom_fast.sampling._backends import CpuBackend
 from atom_fast.sampling._head import OutputHead
-from atom_fast.sampling._head_table import typed
 
 # After a call on which the table cost more than it saved, a sampler goes without it for so long
 # that the loss comes to this share of the time.

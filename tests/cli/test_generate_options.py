@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from atom_fast import Completion, SamplingParams, generate
+from atom_fast import Completion, SamplingParams, generate, invariant
 from atom_fast._adapters import hub
 from atom_fast.cli.generate import _fields
 from tests.cli.test_generate import CHAT_MODEL, run, the_one_line
@@ -17,7 +17,7 @@ from tests.cli.test_generate import CHAT_MODEL, run, the_one_line
 SEEDED = SamplingParams(seed=1)
 
 
-def tiny(name=hub.MODEL):
+def tiny(name=hub.MODEL, dtype="auto"):
     return _tiny(name)
 
 
@@ -38,7 +38,8 @@ def tiny_models(monkeypatch):
 
 
 def expected(prompts, params=SEEDED, **options):
-    return generate(*tiny(), prompts, params, max_new_tokens=6, **options)
+    with invariant(tiny()[0]):
+        return generate(*tiny(), prompts, params, max_new_tokens=6, **options)
 
 
 def records(result):

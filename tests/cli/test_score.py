@@ -6,7 +6,7 @@ import transformers
 from click.testing import CliRunner
 from tokenizers import normalizers
 
-from atom_fast import Score, new_tokens, score, scoring
+from atom_fast import Score, invariant, new_tokens, score, scoring
 from atom_fast._adapters import hub
 from atom_fast._adapters.hub import load_model
 from atom_fast.cli import main
@@ -22,7 +22,7 @@ def loaded():
 
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch, loaded):
-    monkeypatch.setattr(hub, "load_model", lambda name: loaded)
+    monkeypatch.setattr(hub, "load_model", lambda name, dtype: loaded)
     monkeypatch.chdir(tmp_path)
     Path("text").write_bytes(TEXT.encode())
     Path("words").write_bytes(b"harbourmaster\nferryboat\n")
@@ -65,13 +65,14 @@ def test_json_has_the_librarys_figures(loaded):
     options = "--init", "first", "--prior", "count", "--sample", "sample", "--corpus-tokens", "9000"
     report = json.loads(run("text", "--new-words", "words", "--json", *options).stdout)
     words = ["harbourmaster", "ferryboat"]
-    with new_tokens(
-        *loaded, words, "first", "count", sample="A ferryboat.", corpus_tokens=9000
-    ) as extended:
-        expected = score(*extended, TEXT)
+    counts = {"sample": "A ferryboat.", "corpus_tokens": 9000}
+    with invariant(loaded[0]):
+        baseline = score(*loaded, TEXT)
+        with new_tokens(*loaded, words, "first", "count", **counts) as extended:
+            expected = score(*extended, TEXT)
     (row,) = report["new_words"]
     assert row["nats"] == expected.nats
-    assert row["change"] == expected.nats_per_char - score(*loaded, TEXT).nats_per_char
+    assert row["change"] == expected.nats_per_char - baseline.nats_per_char
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

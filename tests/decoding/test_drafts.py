@@ -11,11 +11,11 @@ from atom_fast import Grammar, GrammarError, Intervention, Vocabulary, generate
 from atom_fast import SamplingParams as Params
 from atom_fast.decoding import _drafts
 from atom_fast.decoding._generate import new_loop
-from atom_fast.decoding._odds import best_length
+from atom_fast.decoding._odds import PassCosts, best_length
 from tests.decoding.test_generate import ATOMS, GREEDY, forcing, like, tiny
 from tests.decoding.test_options import shapes_of
 
-CPU = torch.device("cpu")
+CPU = PassCosts(torch.device("cpu"))
 SCHEMA = {
     "type": "object",
     "properties": {"harbour": {"type": "boolean"}, "ferries": {"enum": ["none", "some"]}},
@@ -114,7 +114,7 @@ def test_what_a_grammar_forces_is_drafted(kind):
 def test_a_good_draft_model_shares_the_noise(monkeypatch):
     model, params = tiny(), Params(seed=0, temperature=3, mask_ranges=[(258, 258)])
     twin = copy.deepcopy(model)
-    monkeypatch.setattr(_drafts, "_weights", lambda each: 1 if each is twin else 20)
+    monkeypatch.setattr(_drafts, "count_weights", lambda each: 1 if each is twin else 20)
     loop, count = passes(model, "x", params, max_new_tokens=60, draft=twin)
     assert loop.accepted == loop.drafted
     assert count < 25

@@ -99,10 +99,15 @@ def test_nor_does_an_error_that_dask_pickles(name, monkeypatch):
 def test_every_public_class_has_a_specimen_or_cannot_be_pickled():
     exported = (getattr(atom_fast, name) for name in atom_fast.__all__)
     lacking = {each.__name__ for each in exported if isinstance(each, type)} - SPECIMENS.keys()
-    assert lacking == {"Matcher", "GrammarProcessor", "TextStream"}
+    assert lacking == {"Matcher", "GrammarProcessor", "PromptCache", "TextStream"}
     grammar = SPECIMENS["Grammar"][0]()
     stream = atom_fast.TextStream(atom_fast.AtomTokenizer())
-    for instance in (grammar.matcher(), grammar.logits_processor(), stream):
+    for instance in (
+        grammar.matcher(),
+        grammar.logits_processor(),
+        stream,
+        atom_fast.PromptCache(),
+    ):
         with pytest.raises(TypeError, match="cannot pickle"):
             pickle.dumps(instance)
 

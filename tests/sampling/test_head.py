@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 
 from atom_fast import OutputHead
+from atom_fast._adapters.writes import typed
 from atom_fast.reference import head as reference
-from atom_fast.sampling._head_table import typed
 from tests.sampling.heads import awkward_heads, normal, on_threads
 from tests.sampling.helpers import DTYPES, INF, NAN
 
