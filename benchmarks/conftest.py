@@ -1,3 +1,5 @@
+import pytest
+
 from atom_fast import _native
 from benchmarks.results import software_versions
 
@@ -11,3 +13,13 @@ def pytest_benchmark_update_json(output_json):
     """Every round's time would make the file tens of megabytes. The quartiles stay."""
     for benchmark in output_json["benchmarks"]:
         benchmark["stats"].pop("data", None)
+
+
+@pytest.fixture(scope="module")
+def two_threads():
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)

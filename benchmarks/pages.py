@@ -17,6 +17,19 @@ _MACHINE = "Unless a table says otherwise, it was measured at commit {} on {}, w
 # The README's name for the work, its table and case, and the entries to show beside it.
 HEADLINES = [
     (
+        "`generate` under `invariant`, SmolLM2 in float32, per token",
+        "invariant",
+        "one row, float32",
+        ["transformers", "llama.cpp"],
+    ),
+    ("The same in bfloat16", "invariant", "one row, bfloat16", ["transformers"]),
+    (
+        "Reading a long prompt in float32, where it gains nothing, per token",
+        "invariant",
+        "reading a prompt of 512 tokens, float32",
+        ["transformers"],
+    ),
+    (
         "Drop-in `encode` of English, with all features read",
         "encode_bytes, features read",
         "english, 4 MB, span 32, linguistic",
@@ -33,24 +46,6 @@ HEADLINES = [
         "grammar, later walks",
         "JSON, 50k tokens",
         ["xgrammar", "llguidance"],
-    ),
-    (
-        "`generate` with a fused head on distilgpt2, per token",
-        "generate with a fused head",
-        "distilgpt2",
-        ["transformers"],
-    ),
-    (
-        "`generate` with drafts on SmolLM2, editing a text, per token",
-        "generate",
-        "editing, greedy, lookup",
-        ["transformers", "transformers' lookup"],
-    ),
-    (
-        "The same on open-ended text, where drafts do not pay",
-        "generate",
-        "open-ended, lookup",
-        ["transformers", "our loop without drafts"],
     ),
 ]
 

@@ -8,9 +8,11 @@ import torch
 import transformers
 
 from atom_fast import SamplingParams, generate
+from benchmarks.contenders import THEIRS, Outcome, race
 from benchmarks.harness import at_least, record
 from benchmarks.logits import load_model, passages
-from benchmarks.test_end_to_end import THEIRS, Outcome, race, two_threads  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 OURS, UNFUSED = "atom_fast", "our loop without fuse_head"
 TOP_K, PROMPT_TOKENS, NEW_TOKENS = 50, 16, 32

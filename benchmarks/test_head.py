@@ -10,9 +10,11 @@ import transformers
 from torch.nn.functional import linear
 
 from atom_fast import OutputHead, Sampler, SamplingParams
+from benchmarks.contenders import MODEL, race
 from benchmarks.harness import at_least, at_most, record
 from benchmarks.logits import passages
-from benchmarks.test_end_to_end import MODEL, race, two_threads  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 OURS, PLAIN, READ, PRODUCT = "atom_fast", "F.linear and step", "a read of the table", "F.linear"
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2": MODEL}
