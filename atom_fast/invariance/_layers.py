@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, get_num_threads, is_grad_enabled, nn
 
 from atom_fast import _native
-from atom_fast._adapters.forwards import has_global_hooks
+from atom_fast._adapters.forwards import has_foreign_forward, has_global_hooks
 from atom_fast.invariance._leaves import Activation, Forward, Norm, linear
 
 _KINDS = {f"{family}DecoderLayer" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
@@ -37,6 +37,11 @@ def forward_of_layer(layer: nn.Module, ours: Mapping[nn.Module, Forward]) -> For
         and all(isinstance(found[name], Norm) for name in norms)
         and isinstance(activation := found.get("mlp.act_fn"), Activation)
         and found.get("self_attn")
+        and not any(map(has_foreign_forward, parts.values()))
+        and all(
+            type(parts[name]).forward.__module__ == kind.__module__
+            for name in ("", "self_attn", "mlp")
+        )
     ):
         return _Layer(parts, [(found[name], parts[name]) for name in norms], activation)
     return None

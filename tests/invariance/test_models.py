@@ -137,6 +137,19 @@ def test_whole_layers_run_unless_something_watches_their_parts(kind, monkeypatch
         assert not torch.equal(logits(model), whole)
 
 
+@pytest.mark.parametrize("is_on_class", [False, True])
+def test_a_forward_that_changes_nothing_on_entry_still_runs(is_on_class, monkeypatch):
+    model, gain = tiny(), 1.0
+    mlp = model.model.layers[0].mlp
+    owner = type(mlp) if is_on_class else mlp
+    forward = owner.forward
+    monkeypatch.setattr(owner, "forward", lambda *args: forward(*args) * gain)
+    with invariant(model):
+        gain = 0.0
+        found = logits(model)
+    torch.testing.assert_close(found, logits(model), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_gradients_are_torchs_and_the_logits_are_the_rollouts(kind):
     model = tiny(kind)
