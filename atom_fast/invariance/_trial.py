@@ -46,6 +46,10 @@ def _plainly(model: Any) -> Iterator[None]:
 
 def _pass(model: Any, ids: Tensor, mask: Tensor, **options: Any) -> Any:
     """Through the class, as a trainer or an intervention may have wrapped the instance's."""
+    # transformers adds its recording hooks only once, and the trial would drop them.
+    for name in ("output_hidden_states", "output_attentions"):
+        if getattr(model.config, name, False) or getattr(models.text_config(model), name, False):
+            options[name] = False
     return type(model).forward(model, ids, attention_mask=mask, return_dict=True, **options)
 
 

@@ -233,6 +233,12 @@ def test_hidden_states_and_attention_weights_can_be_read():
         torch.testing.assert_close(found[name], expected[name], atol=1e-4, rtol=0)
 
 
+def test_a_model_configured_to_give_hidden_states_keeps_them():
+    model = tiny(output_hidden_states=True)
+    invariant(model).remove()
+    assert len(model(IDS).hidden_states) == 3
+
+
 def test_scores_do_not_depend_on_the_batch():
     model, texts = tiny(dtype=torch.bfloat16), ["The night ferry is late.", "One piano", "Ice " * 9]
     with invariant(model):
