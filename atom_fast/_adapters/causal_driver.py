@@ -66,7 +66,7 @@ class CausalDriver:
             return "it has no cache of keys and values that can be cut back"
         if kinds := _caches().other_than_attention(self.model.config):
             return f"its cache holds a recurrent or other state ({', '.join(sorted(kinds))})"
-        if _caches().has_window(self.model.config) and not models.masks_its_window(self.model):
+        if models.forgets_by_cache(self.model):
             return "its sliding window needs a cache that forgets, which cannot be cut back"
         if not self.pads:
             return "it would count the padding that lines its rows up again"

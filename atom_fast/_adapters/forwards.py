@@ -35,6 +35,10 @@ class Override:
         return state
 
 
+def is_overridden(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("__getstate__"), Override)
+
+
 def has_foreign_forward(module: nn.Module) -> bool:
     state = vars(module)
     return "forward" in state and state["forward"] is not getattr(

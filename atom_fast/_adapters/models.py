@@ -90,11 +90,14 @@ def keeps_state_in_modules(model: Any) -> bool:
     return getattr(text_config(model), "model_type", None) == "recurrent_gemma"
 
 
-def masks_its_window(model: Any) -> bool:
-    """Others, such as Moshi, have a window only because their cache forgets."""
+def forgets_by_cache(model: Any) -> bool:
+    """Some, such as Moshi, have a sliding window only because their cache forgets."""
+    from atom_fast._adapters import caches  # It needs transformers, which is optional.
+
     sources = {inspect.getmodule(kind) for kind in set(map(type, model.modules()))}
     names = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
-    return any(hasattr(source, name) for source in sources for name in names)
+    masks = any(hasattr(source, name) for source in sources for name in names)
+    return not masks and caches.has_window(model.config)
 
 
 def takes_dynamic_cache(model: Any) -> bool:

@@ -1,5 +1,6 @@
 """`invariant`: puts our operations on a model, and takes them off."""
 
+import contextvars
 import functools
 import inspect
 import weakref
@@ -8,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from atom_fast._adapters import models
-from atom_fast._adapters.forwards import Override
+from atom_fast._adapters.forwards import Override, is_overridden
 from atom_fast._base.tensors import LOGIT_TYPES
 from atom_fast.invariance import _trial
 from atom_fast.invariance._attention import IMPLEMENTATIONS, forward_of_attention
@@ -17,6 +18,9 @@ from atom_fast.invariance._leaves import Forward, forward_of_leaf
 
 # By the id of the model, which keeps its patch alive.
 _PATCHES: "weakref.WeakValueDictionary[int, _Patch]" = weakref.WeakValueDictionary()
+
+# The mask as the caller gave it. A model that also reads images expands it before its trunk.
+_MASK: contextvars.ContextVar[Any] = contextvars.ContextVar("mask", default=None)
 
 
 def invariant(model: Any) -> "Handle":
@@ -34,6 +38,8 @@ def invariant(model: Any) -> "Handle":
     if cause := _obstacle(model):
         raise _refusal(inner, cause)
     if (patch := _PATCHES.get(id(inner))) is None:
+        if any(map(is_overridden, inner.modules())):
+            raise _refusal(inner, "it shares modules with a model that is invariant")
         patch = _PATCHES[id(inner)] = _Patch(inner)
     return Handle(patch)
 
@@ -69,17 +75,20 @@ class _Patch:
         self._overrides: list[Override] = []
         self._children: list[Any] = []  # The modules' own dicts, and copies from the last trial.
         self._tried: list[Any] = []
-        self._trunk = Override(trunk := model.get_decoder(), self._around(trunk))
+        self._outer = [Override(trunk := model.get_decoder(), self._around(trunk))]
         try:
+            if model.base_model not in (model, trunk):
+                self._outer.append(Override(model.base_model, _noting_mask(model.base_model)))
             self._install()
         except BaseException:
-            self._trunk.remove()
+            self.remove()
             raise
 
     def remove(self) -> None:
         self._uninstall()
-        self._trunk.remove()
-        del _PATCHES[id(self._model)]
+        for each in self._outer:
+            each.remove()
+        _PATCHES.pop(id(self._model), None)
 
     def _around(self, trunk: nn.Module) -> Forward:
         """What must be done before the first layer."""
@@ -135,13 +144,29 @@ def _forward_of(module: nn.Module, model: Any) -> Forward | None:
     return forward_of_attention(type(module).forward) or forward_of_leaf(module, model)
 
 
+def _noting_mask(module: nn.Module) -> Forward:
+    forward = module.forward
+
+    @functools.wraps(type(module).forward)
+    def noting(_: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        earlier = _MASK.set(kwargs.get("attention_mask"))
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            _MASK.reset(earlier)
+
+    return noting
+
+
 def _positions(given: dict[str, Any]) -> Tensor | None:
     """As `generate` counts them. A plain pass would count the padding too."""
-    mask = given.get("attention_mask")
+    if isinstance(mask := given.get("attention_mask"), dict):
+        mask = _MASK.get()
     tokens = (
         given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     )
-    if not isinstance(mask, Tensor) or mask.ndim != 2 or tokens is None:
+    # Without padding the model counts for itself, so the trial sees if it counts otherwise.
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or tokens is None or mask.all():
         return None
     cache = next((given[name] for name in models.CACHE_NAMES if given.get(name) is not None), None)
     start = 0 if cache is None else int(cache.get_seq_length())
@@ -166,6 +191,8 @@ def _obstacle(model: Any) -> str | None:
         return "it adds virtual tokens to each pass"
     if models.is_recurrent(model):
         return "it has a recurrent state"
+    if models.forgets_by_cache(model):
+        return "it has a sliding window only when it runs with a cache"
     return models.why_passes_differ(model) if models.looks_ahead(model) else None
 
 

@@ -15,7 +15,7 @@ from atom_fast._adapters.models import forward_arguments
 from atom_fast.invariance import is_invariant
 from atom_fast.invariance._layers import _Layer
 from tests.grammar.tokenizing import new_llama
-from tests.invariance.models import FAMILIES, some_ids, tiny
+from tests.invariance.models import FAMILIES, SHAPE, some_ids, tiny
 
 IDS = some_ids(3, 41)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -99,6 +99,25 @@ def test_threads_and_instruction_sets_change_nothing(isa, kind):
             assert torch.equal(logits(model), found)
         finally:
             torch.set_num_threads(threads)
+
+
+def test_gemma_3_with_its_vision_tower():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 2}
+    text = SHAPE | FAMILIES["gemma3_text"] | {"sliding_window": 64}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    before, state = logits(model), state_of(model)
+    with invariant(model):
+        torch.testing.assert_close(assert_invariant(model), before, atol=1e-3, rtol=0)
+    assert state_of(model) == state
+
+
+def test_models_that_share_modules_are_not_patched_twice():
+    model = tiny()
+    twin = copy.copy(model)
+    with invariant(model), pytest.raises(ValueError, match="shares modules"):
+        invariant(twin)
 
 
 def test_a_static_cache_and_beams():
@@ -312,6 +331,19 @@ def test_scaled_rope_is_invariant_until_it_sets_in():
             logits(model, some_ids(1, 49))
 
 
+def counting_from_two():
+    model = tiny("gpt2")
+    forward = model.transformer.forward
+
+    def shifted(input_ids, position_ids=None, **options):
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1])[None] + 2
+        return forward(input_ids, position_ids=position_ids, **options)
+
+    model.transformer.forward = shifted
+    return model
+
+
 def with_foreign_forward():
     model = tiny()
     layer = model.model.layers[0].mlp.up_proj
@@ -327,6 +359,8 @@ def with_foreign_forward():
         (lambda: torch.compile(tiny()), "it is compiled"),
         (lambda: tiny(attention="flex_attention"), "its attention is 'flex_attention'"),
         (lambda: tiny("mixtral"), r"layers.0.mlp.gate \(MixtralTopKRouter\) uses torch's mm"),
+        (lambda: tiny("moshi", sliding_window=20, ffn_dim=20), "a sliding window only"),
+        (counting_from_two, "still depend on the padding"),
         (lambda: tiny("bloom"), r"uses torch's"),
         (lambda: tiny("mamba"), "a recurrent state|mixer"),
         (lambda: tiny("bert"), "the later ones change the logits of the earlier"),
