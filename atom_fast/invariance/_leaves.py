@@ -29,7 +29,7 @@ _ANGLES = {
 def forward_of_leaf(module: Any, model: Any) -> Forward | None:
     kind = type(module)
     if kind.forward is nn.Linear.forward:
-        if module is not _within_adapters(model.get_output_embeddings()):
+        if not _is_head(module, model.get_output_embeddings()):
             return linear
         return _capped_head if models.caps_logits(model) else _head
     if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
@@ -53,8 +53,11 @@ def _conv1d(module: Any, x: Tensor) -> Tensor:
     return ours.linear(ours.transposed_product, x, module.weight, module.bias)
 
 
-def _within_adapters(layer: Any) -> Any:
-    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+def _is_head(module: Any, head: Any) -> bool:
+    """PEFT wraps a head with adapters, or with copies to train."""
+    return (
+        head is not None and module in head.modules() and module.weight.shape == head.weight.shape
+    )
 
 
 def _head(module: Any, input: Tensor) -> Tensor:
@@ -75,7 +78,8 @@ class _Uncapped(Tensor):
                 capped = ours.apply(Function.HEAD_TANH, args[0])
                 return with_gradient(capped, args[0].tanh()) if args[0].requires_grad else capped
             result = function(*args, **kwargs or {})
-            return result.as_subclass(cls) if function in (Tensor.div, torch.div) else result
+            is_uncapped = function in (Tensor.div, torch.div, Tensor.add, Tensor.to)  # With LoRA's.
+            return result.as_subclass(cls) if is_uncapped else result
 
 
 @dataclass

@@ -218,6 +218,16 @@ def test_lora(kind, comes_first):
     assert not any("forward" in vars(each) for each in model.modules())
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
+def test_a_head_that_peft_has_wrapped(kind, option):
+    model = tiny(kind, torch.bfloat16, **{"sliding_window": 64} if kind == "gemma2" else {})
+    model = with_lora(model, **{option: ["lm_head"]})
+    with invariant(model):
+        assert type(assert_invariant(model)) is torch.Tensor
+
+
 def test_what_is_added_later_is_tried_too():
     model = tiny()
     with invariant(model):
