@@ -15,10 +15,23 @@ _ROW_BYTES = 4096
 
 
 def has_foreign_hooks(model: Any) -> bool:
-    """Nothing tells what those do. The hooks of transformers only record outputs."""
+    """Or a replaced `forward`. Nothing tells what those do. transformers' hooks only record."""
     hooks = (hook for m in model.modules() for name in HOOKS for hook in vars(m)[name].values())
-    return has_global_hooks() or not all(
-        str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
+    return (
+        has_global_hooks()
+        or any(map(_is_replaced, model.modules()))
+        or not all(
+            str(getattr(each, "__module__", "")).startswith("transformers.") for each in hooks
+        )
+    )
+
+
+def _is_replaced(module: Any) -> bool:
+    """Other than by torch.compile, or by accelerate, which only moves tensors."""
+    return has_foreign_forward(module) and not (
+        hasattr(module, "_orig_mod")
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+        or getattr(getattr(module.forward, "func", None), "__module__", "") == "accelerate.hooks"
     )
 
 
@@ -29,12 +42,12 @@ def fingerprint(model: Any) -> bytes:
     settings: list[object] = [config.to_dict(), config._attn_implementation, autocast]
     tensors: dict[int, Tensor] = {}
     for module in model.modules():
-        settings += type(module), has_foreign_forward(module) and id(module.forward)
+        settings += type(module), has_foreign_forward(module)
         for name, value in {**vars(module), **module._parameters, **module._buffers}.items():
             if isinstance(value, Tensor):
                 tensors[id(value)] = value
                 settings += name, value.dtype, value.shape, value.device
-            elif value and _is_plain(value):
+            elif _is_plain(value) and value:
                 settings += name, value
     digest = hashlib.sha256(repr(settings).encode())
     try:
@@ -55,10 +68,14 @@ def _is_plain(value: object) -> bool:
 
 
 def _checksums(tensor: Tensor) -> Tensor:
-    """With the bytes as rows of int64, the sums of the rows and of the columns."""
+    """With the bytes as rows of int64, the sums of the rows and of the columns.
+
+    Two changes of a sign would cancel in both, so rows of floats are summed as float32.
+    """
     flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
     if not (whole := len(flat) // _ROW_BYTES * _ROW_BYTES):
         return flat.clone()
     body = flat[:whole] if flat.storage_offset() % 8 == 0 else flat[:whole].clone()
     words = body.view(torch.int64).view(-1, _ROW_BYTES // 8)
-    return torch.cat([words.sum(1).view(torch.uint8), words.sum(0).view(torch.uint8), flat[whole:]])
+    rows = (words.view(torch.float32) if tensor.is_floating_point() else words).sum(1)
+    return torch.cat([rows.view(torch.uint8), words.sum(0).view(torch.uint8), flat[whole:]])

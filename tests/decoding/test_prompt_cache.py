@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 from atom_fast import (
     AtomTokenizer,
@@ -104,6 +105,26 @@ def test_a_changed_model_is_not_served(change):
     run(model, [FIRST], cache)
     change(model)
     assert read(model, [FIRST], cache) == 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_changes_of_sign_do_not_cancel(dtype):
+    model, cache = tiny(dtype=dtype, intermediate_size=512), PromptCache()
+    model.notes = weight(model).float().numpy()  # Any other attribute is passed over.
+    assert [run(model, [FIRST], cache)[1] for _ in range(2)] == [20, 1]
+    model.model.layers[0].mlp.down_proj.weight.data[:, 3].neg_()
+    assert run(model, [FIRST], cache)[1] == 20
+
+
+def test_a_replaced_forward_runs_without_the_cache():
+    model, cache, gains = tiny(), PromptCache(), []
+    mlp = model.model.layers[0].mlp
+    add_hook_to_module(mlp, AlignDevicesHook("cpu"))
+    assert [read(model, [FIRST], cache) for _ in range(2)] == [20, 1]
+    mlp.forward = lambda hidden: type(mlp).forward(mlp, hidden) * gains[-1]
+    for gain in (1, 2):
+        gains.append(gain)
+        assert read(model, [FIRST], cache) == 20
 
 
 def test_each_model_adapter_and_intervention_gets_its_own():
