@@ -8,6 +8,7 @@ import torch
 
 from atom_fast._adapters.causal_driver import CausalDriver
 from atom_fast._adapters.drivers import Driver
+from atom_fast._adapters.fingerprints import has_foreign_hooks
 from atom_fast._adapters.heads import Headless
 from atom_fast.invariance import is_invariant
 from atom_fast.sampling import OutputHead, SamplingParams
@@ -38,6 +39,8 @@ def fused(model: Any) -> Fused | None:
 def fused_if_it_pays(model: Any, params: list[SamplingParams], most_tokens: int) -> Fused | None:
     """Only for an invariant model, where it changes no token."""
     if not (is_invariant(model) and all(map(_has_few_contenders, params))):
+        return None
+    if has_foreign_hooks(model):  # They would see the head's trials.
         return None
     with contextlib.suppress(ValueError):
         share = Headless(model).layer.weight.numel() / count_weights(model)

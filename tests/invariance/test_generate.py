@@ -41,7 +41,7 @@ def test_the_head_is_fused_only_where_it_changes_nothing_and_pays():
         run(model)
         run(model, [dataclasses.replace(each, top_k=0) for each in PARAMS], **long)
         run(model, logprobs=0, **long)
-        with model.lm_head.register_forward_hook(lambda *_: None):
+        with model.model.layers[0].register_forward_hook(lambda *_: None):
             run(model, **long)
         expected = run(model, fuse_head=False, **long)
         assert model not in _fusion._HEADS
