@@ -81,7 +81,9 @@ def _attend(
         is_causal = getattr(module, "is_causal", True)
     if (scale := get("scaling")) is None:
         scale = query.shape[3] ** -0.5
-    is_causal, cap = bool(is_causal) and query.shape[2] > 1, get("softcap") or 0.0
+    # As theirs: eager attention goes by its mask alone, and sdpa has no cap.
+    is_causal = bool(is_causal) and query.shape[2] > 1 and not is_eager
+    cap = (is_eager and get("softcap")) or 0.0
     mixed = _native.attend(*given[1:], is_causal, scale, cap, False, get_num_threads())
     # transformers reads the weights of eager attention with a hook.
     if is_grad_enabled() or (is_eager and module._forward_hooks):

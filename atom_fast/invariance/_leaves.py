@@ -35,7 +35,8 @@ def forward_of_leaf(module: Any, model: Any) -> Forward | None:
     if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
         return _conv1d
     if kind.__name__.endswith("RotaryEmbedding"):
-        return _rotary(models.steady_positions(model))
+        is_of_text = "position_ids" in inspect.signature(kind.forward).parameters
+        return _rotary(models.steady_positions(model)) if is_of_text else None
     if module._modules or len(inspect.signature(kind.forward).parameters) != 2:
         return None
     if kind.__name__.endswith("Norm"):

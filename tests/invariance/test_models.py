@@ -101,6 +101,27 @@ def test_threads_and_instruction_sets_change_nothing(isa, kind):
             torch.set_num_threads(threads)
 
 
+def test_sdpa_stays_without_a_cap():
+    try:
+        model = tiny("gemma2", attention="sdpa")
+    except ValueError:
+        pytest.skip("this release of transformers has no sdpa for a capped model")
+    before = logits(model)
+    with invariant(model):
+        torch.testing.assert_close(logits(model), before, atol=1e-4, rtol=0)
+
+
+def test_the_rotary_embedding_of_a_vision_tower_is_left_alone():
+    class VisionRotaryEmbedding(torch.nn.Module):
+        def forward(self, length):
+            return length
+
+    model = tiny()
+    model.tower = VisionRotaryEmbedding()
+    with invariant(model):
+        assert model.tower(3) == 3
+
+
 def test_gemma_3_with_its_vision_tower():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 2}
