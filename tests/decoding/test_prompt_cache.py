@@ -163,9 +163,12 @@ def test_a_stream_is_kept_only_if_the_model_stayed(meanwhile):
         assert read(model, [FIRST], cache) == (1 if meanwhile == "nothing" else 20)
 
 
-def test_refusals():
+def test_mamba_is_refused():
     with pytest.raises(ValueError, match=r"cannot use a PromptCache: .* recurrent"):
         run(tiny("mamba"), [FIRST], PromptCache())
+
+
+def test_refusals():
     with pytest.raises(TypeError, match="cache must be a PromptCache, not bool"):
         run(tiny(), [FIRST], True)
     with pytest.raises(ValueError, match="max_bytes"):

@@ -393,7 +393,7 @@ def with_foreign_forward():
         (lambda: tiny("moshi", sliding_window=20, ffn_dim=20), "a sliding window only"),
         (counting_from_two, "still depend on the padding"),
         (lambda: tiny("bloom"), r"uses torch's"),
-        (lambda: tiny("mamba"), "a recurrent state|mixer"),
+        pytest.param(lambda: tiny("mamba"), "a recurrent state|mixer", id="mamba"),
         (lambda: tiny("bert"), "the later ones change the logits of the earlier"),
         (lambda: with_lora(tiny(), use_dora=True), r"q_proj.* uses torch's"),
         (with_foreign_forward, r"up_proj \(Linear\) uses torch's mm"),
