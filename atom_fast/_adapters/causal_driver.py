@@ -108,6 +108,9 @@ class RowByRow:
         for row, count in zip(self._rows, counts, strict=True):
             row.take_back([count])
 
+    def leave_memory(self) -> None:
+        """It has none."""
+
     def keep(self, rows: list[int]) -> None:
         self._rows = [self._rows[row] for row in rows]
 
@@ -184,6 +187,10 @@ class CausalBatch:
             if not rows:
                 self._cache = None
             self._select(self._shown)
+
+    def leave_memory(self) -> None:
+        self._remember(self._shown)
+        self._memory = None
 
     def _remember(self, rows: list[int]) -> None:
         if self._memory and self._cache is not None:

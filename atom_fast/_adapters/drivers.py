@@ -28,6 +28,9 @@ class Batch(Protocol):
     def take_back(self, counts: list[int]) -> None:
         """Each row forgets its own number of last tokens."""
 
+    def leave_memory(self) -> None:
+        """Gives the rows to the batch's memory as they stand, and no more after that."""
+
     def keep(self, rows: list[int]) -> None:
         """These rows, in ascending order, are numbered anew from 0.
 

@@ -67,6 +67,9 @@ class StatefulBatch:
         if any(counts):
             raise ValueError("this batch was not made to take tokens back")
 
+    def leave_memory(self) -> None:
+        """It has none."""
+
     def keep(self, rows: list[int]) -> None:
         self._shown = [self._shown[row] for row in rows]
 

@@ -16,7 +16,7 @@ from atom_fast.decoding._drawing import Settings
 from atom_fast.decoding._fusion import fused, fused_if_it_pays
 from atom_fast.decoding._loop import FinalParams, Loop, in_batches
 from atom_fast.decoding._output import Completion, Delta, Output
-from atom_fast.decoding._prompt_cache import PromptCache, Visit
+from atom_fast.decoding._prompt_cache import PromptCache, visit_of
 from atom_fast.decoding._prompts import Prompt, Prompts, encode_prompts
 from atom_fast.decoding._rows import Grammars, Params
 from atom_fast.decoding._text import TextStream, checked_stops
@@ -63,7 +63,8 @@ def new_loop(
         raise TypeError(f"cache must be a PromptCache, not {type(cache).__name__}")
     if cache is not None:
         driver.check_can_take_back("use a PromptCache")
-    both = fused(model) if fuse_head else None
+    driver, head = (fused(model) if fuse_head else None) or (driver, None)
+    new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
     encoded = encode_prompts(driver, tokenizer, prompts)
     n = integer("n", n, 1, max(MAX_COMPLETIONS // max(len(encoded), 1), 1))
     lengths = _rows.lengths_of_rows(max_new_tokens, len(encoded))
@@ -72,10 +73,6 @@ def new_loop(
         _rows.check_followed(model, n)
     else:
         _rows.warn_of_replaced_rules(model, listed, count_prompt)
-    if may_fuse:
-        both = fused_if_it_pays(model, listed, max(lengths, default=0))
-    driver, head = both or (driver, None)
-    new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
     # The model's stop strings would cut a grammar's sentence short.
     free_stop = checked_stops((*stop, *_rows.configured_stops(model)))
     grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)
@@ -108,9 +105,13 @@ def new_loop(
         Settings(count_prompt, widest, top, len(rows)),
         new_drafter,
         head,
-        new_visit=None if cache is None else functools.partial(Visit, cache, model, intervention),
         strict=strict,
     )
+    if may_fuse:
+        most = max(lengths, default=0)
+        loop.fuse_if_it_pays = functools.partial(fused_if_it_pays, model, listed, most)
+    if cache is not None:
+        loop.new_memory = functools.partial(visit_of, cache, model, intervention)
     if intervention is not None:
         if driver.width is None:
             kind = type(model).__name__
@@ -169,7 +170,7 @@ def generate(loop: Loop) -> list[Completion]:
             leaves the tokens as they are.
         fuse_head: samples from the hidden states through `OutputHead.from_model(model)`, which on
             a CPU reads less than the model's own head. It is built once for a model. By default it
-            is used only under `invariant`, and only where it pays.
+            is used only under `invariant`, where it pays, and not in a stream.
         cache: keeps keys and values, so that a later call reads only what is new in its prompts.
 
     Raises:
@@ -187,7 +188,7 @@ def generate(loop: Loop) -> list[Completion]:
 @_with_arguments_of(new_loop)
 def generate_stream(loop: Loop) -> Iterator[Delta]:
     """As `generate`, a token at a time. While it waits, the model is as the caller left it."""
-    return loop.run()
+    return loop.run(is_stream=True)
 
 
 def continue_ids(

@@ -10,12 +10,13 @@ from typing import Any, cast
 
 import torch
 
-from atom_fast._adapters.drivers import Batch, Driver
+from atom_fast._adapters.causal_driver import Memory
+from atom_fast._adapters.drivers import Driver
 from atom_fast.decoding._drafts import NewDrafter
 from atom_fast.decoding._drawing import Drawing, Outcome, Settings
+from atom_fast.decoding._fusion import Fused
 from atom_fast.decoding._odds import PassCosts
 from atom_fast.decoding._output import Completion, Delta, Output, joined_error
-from atom_fast.decoding._prompt_cache import Visit
 from atom_fast.interventions import forbids_cache
 from atom_fast.invariance import is_invariant
 from atom_fast.sampling import OutputHead, SamplingParams
@@ -39,23 +40,21 @@ class Loop:
     new_drafter: NewDrafter | None = None
     head: OutputHead | None = None  # With one, the driver gives hidden states in place of logits.
     edits: Callable[[], Any] = contextlib.nullcontext  # A context around each forward pass.
-    new_visit: Callable[[], Visit] | None = None  # Of a `PromptCache`.
+    new_memory: Callable[[], Memory | None] = lambda: None  # For each batch.
+    fuse_if_it_pays: Callable[[], Fused | None] = lambda: None
     strict: bool = True
     drafted: int = 0
     accepted: int = 0
-    _visit: Visit | None = None
     _first_failure: tuple[float, torch.Tensor | None] = (math.inf, None)  # Its row and tokens.
 
-    def run(self) -> Iterator[Delta]:
+    def run(self, *, is_stream: bool = False) -> Iterator[Delta]:
+        """While a stream waits, its caller may hook or change the model. So a stream fuses no head
+        unasked, and a cache gets only what was read before it first waits.
+        """
+        if not is_stream and (both := self.fuse_if_it_pays()):
+            self.driver, self.head = both
         for rows in self.batches:
-            self._visit = self.new_visit() if self.new_visit else None
-            batch = self.driver.new_batch(takes_back=bool(self.new_drafter), memory=self._visit)
-            try:
-                yield from self._run_batch(batch, rows)
-            except GeneratorExit:  # Many callers leave a stream at its last token.
-                self._end_visit(batch)
-                raise
-            self._end_visit(batch)
+            yield from self._run_batch(rows, is_stream)
         if self.strict and (error := joined_error(self.rows, self._first_failure[1])):
             error.completions = self.completions()
             raise error
@@ -63,13 +62,11 @@ class Loop:
     def completions(self) -> list[Completion]:
         return [row.completion(with_logprobs=self.settings.top is not None) for row in self.rows]
 
-    def _end_visit(self, batch: Batch) -> None:
-        if self._visit:
-            batch.keep([])
-            self._visit.end()
-
-    def _run_batch(self, batch: Batch, rows: list[Output]) -> Iterator[Delta]:
+    def _run_batch(self, rows: list[Output], is_stream: bool) -> Iterator[Delta]:
+        batch = self.driver.new_batch(takes_back=bool(self.new_drafter), memory=self.new_memory())
         logits, use_cache = self._forward(batch.start, [list(row.ids) for row in rows])
+        if is_stream:
+            batch.leave_memory()
         width = logits.shape[1] if self.head is None else cast(int, self.driver.width)
         params = self.params(width)
         own_params = [params[row.number] for row in rows]
@@ -89,6 +86,7 @@ class Loop:
                 yield from self._advance(row, outcome)
             going = [index for index, row in enumerate(rows) if not row.has_ended]
             if not going:
+                batch.leave_memory()
                 return
             if len(going) < len(rows):
                 batch.keep(going)
@@ -125,8 +123,6 @@ class Loop:
         self, run: Callable[..., torch.Tensor], ids: list[list[int]]
     ) -> tuple[torch.Tensor, bool]:
         """The logits, and whether the cache was in use."""
-        if self._visit:
-            self._visit.before_pass()
         with torch.no_grad(), self.edits():
             use_cache = not (isinstance(self.model, torch.nn.Module) and forbids_cache(self.model))
             return run(ids, use_cache=use_cache), use_cache

@@ -65,7 +65,7 @@ class PromptCache:
             return
         kept = np.array(ids[:length])
         with self._lock:
-            own = [row for row in self._rows if row.maker is visit or visit.trusts(row.maker)]
+            own = [row for row in self._rows if visit.trusts(row.maker)]
             shared = {row: _shared(row.ids, kept) for row in own}
             if length in shared.values():
                 return
@@ -85,43 +85,24 @@ def _shared(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
 
 
 class Visit:
-    """One batch's use of a cache.
-
-    While a stream waits, its caller may change the model. So the rows of a batch are served only
-    once it has ended with the model as it began.
-    """
+    """One batch's use of a cache, by a model that stays as it is meanwhile."""
 
     def __init__(self, cache: PromptCache, model: Any, intervention: Intervention | None) -> None:
         self._cache, self._model = weakref.proxy(cache), weakref.ref(model)
-        self._intervention = intervention or Intervention()
-        self._was_invariant, self._has_ended = is_invariant(model), False
-        self._weights = self._fingerprint()  # None once the model's passes cannot be vouched for.
-
-    def _fingerprint(self) -> bytes | None:
-        model: Any = self._model()
-        return None if is_edited(model) or has_foreign_hooks(model) else fingerprint(model)
-
-    def before_pass(self) -> None:
-        model: Any = self._model()
-        if is_edited(model) or is_invariant(model) != self._was_invariant:
-            self._weights = None
-
-    def end(self) -> None:
-        self._has_ended = self._weights is not None and self._weights == self._fingerprint()
+        self._state = fingerprint(model), is_invariant(model), intervention or Intervention()
 
     def trusts(self, other: "Visit") -> bool:
-        return (
-            other._has_ended
-            and other._model() is self._model()
-            and other._weights == self._weights
-            and other._was_invariant == self._was_invariant
-            and other._intervention == self._intervention
-        )
+        return other._model() is self._model() and other._state == self._state
 
     def recall(self, ids: list[int]) -> tuple[int, Columns]:
         found: tuple[int, Columns] = self._cache._recall(self, ids)
         return found
 
     def store(self, ids: list[int], columns: Columns) -> None:
-        if self._weights is not None:
-            self._cache._store(self, ids, columns)
+        self._cache._store(self, ids, columns)
+
+
+def visit_of(cache: PromptCache, model: Any, intervention: Intervention | None) -> Visit | None:
+    """None if nothing tells what the model's passes compute."""
+    is_opaque = is_edited(model) or has_foreign_hooks(model)
+    return None if is_opaque else Visit(cache, model, intervention)

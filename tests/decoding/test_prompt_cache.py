@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import gc
 import weakref
@@ -147,20 +146,16 @@ def test_each_model_adapter_and_intervention_gets_its_own():
     assert alive() is None
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "weights", "intervention", "invariant"])
-def test_a_stream_is_kept_only_if_the_model_stayed(meanwhile):
+def test_a_stream_keeps_only_its_prompt_as_the_model_may_change_while_it_waits():
     model, cache = tiny(), PromptCache()
     stream = generate_stream(model, ATOMS, [FIRST], GREEDY, max_new_tokens=9, cache=cache)
     with torch.inference_mode():
-        next(stream)
-    weight(model).mul_(2 if meanwhile == "weights" else 1)
-    blocks = {"intervention": Intervention(skip_layers=[0]).apply, "invariant": invariant}
-    with blocks.get(meanwhile, contextlib.nullcontext)(model):
-        next(stream)
-    stream.close()
-    weight(model).div_(2 if meanwhile == "weights" else 1)
+        tokens = [next(stream).token]
+    with model.model.layers[0].register_forward_hook(lambda *args: -args[2]):
+        tokens.append(next(stream).token)
+    tokens += [delta.token for delta in stream]
     with torch.inference_mode():
-        assert read(model, [FIRST], cache) == (1 if meanwhile == "nothing" else 20)
+        assert read(model, [FIRST + tokens], cache) == 9
 
 
 def test_mamba_is_refused():

@@ -5,7 +5,14 @@ import dataclasses
 import pytest
 import torch
 
-from atom_fast import AtomTokenizer, PromptCache, SamplingParams, generate, invariant
+from atom_fast import (
+    AtomTokenizer,
+    PromptCache,
+    SamplingParams,
+    generate,
+    generate_stream,
+    invariant,
+)
 from atom_fast.decoding import _drafts, _fusion
 from atom_fast.decoding._odds import PassCosts, best_length
 from tests.invariance.models import tiny
@@ -41,6 +48,7 @@ def test_the_head_is_fused_only_where_it_changes_nothing_and_pays():
         run(model)
         run(model, [dataclasses.replace(each, top_k=0) for each in PARAMS], **long)
         run(model, logprobs=0, **long)
+        list(generate_stream(model, AtomTokenizer(), PROMPTS, PARAMS, **long))
         with model.model.layers[0].register_forward_hook(lambda *_: None):
             run(model, **long)
         expected = run(model, fuse_head=False, **long)
