@@ -134,7 +134,7 @@ $(LLAMA)/ready:
 		--channel conda-forge 'llama.cpp=9222=cpu*'
 	touch $@
 
-llama-check: build $(LLAMA)/ready
+llama-check: build $(VENV)/bench-ready $(LLAMA)/ready
 	ATOM_FAST_LLAMA_LIBRARY=$(LLAMA_LIBRARY) $(BIN)/python -m pytest \
 		tests/sampling/test_dialects_outside.py -k llama_cpp
 

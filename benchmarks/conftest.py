@@ -15,11 +15,20 @@ def pytest_benchmark_update_json(output_json):
         benchmark["stats"].pop("data", None)
 
 
-@pytest.fixture(scope="module")
-def two_threads():
+def _with_threads(count):
     import torch
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     yield
-    torch.set_num_threads(threads)
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    yield from _with_threads(1)
+
+
+@pytest.fixture(scope="module")
+def two_threads():
+    yield from _with_threads(2)

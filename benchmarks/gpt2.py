@@ -4,9 +4,12 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 import tiktoken
 from huggingface_hub import hf_hub_download
 from tiktoken_ext.openai_public import ENDOFTEXT, r50k_pat_str
+
+from benchmarks.texts import text
 
 
 @functools.cache
@@ -24,3 +27,17 @@ def gpt2_encoding() -> tiktoken.Encoding:
     return tiktoken.Encoding(
         "gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
     )
+
+
+GPT2_VOCAB = 50_257
+
+
+@functools.cache
+def _english() -> np.ndarray:
+    return np.array(gpt2_encoding().encode(text("english", 800_000).decode(errors="ignore")))
+
+
+def english_ids(length: int, vocab_size: int) -> np.ndarray:
+    """GPT-2's ids, spread over the vocabulary as its logits are."""
+    assert len(_english()) >= length
+    return _english()[:length] * vocab_size // GPT2_VOCAB

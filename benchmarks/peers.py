@@ -6,10 +6,13 @@ Each is given a fixed history, and is spared the work of adding to it.
 import ctypes
 import ctypes.util
 import functools
+import json
 import math
 import os
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +40,8 @@ class TransformersChain:
 
     def __init__(self, params: SamplingParams, vocab_size: int, history: torch.Tensor) -> None:
         _refuse(params, "transformers", "forced", "logit_bias", "bad_words", "min_tokens")
-        _refuse(params, "transformers", "allowed_tokens")
+        _refuse(params, "transformers", "allowed_tokens", "thinking_end")
+        _refuse(params, "transformers", "dry_multiplier", "top_n_sigma", "xtc_probability")
         _refuse_dialects(params, "transformers", "vllm", "llama.cpp")
         try:
             import transformers
@@ -114,8 +118,16 @@ class LlamaChain:
 
     TOKEN_DATA = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
 
-    def __init__(self, params: SamplingParams, vocab_size: int, history: Sequence[int]) -> None:
-        _refuse(params, "llama.cpp", "forced", "no_repeat_ngram")
+    def __init__(
+        self,
+        params: SamplingParams,
+        vocab_size: int,
+        history: Sequence[int],
+        vocabulary: int | None = None,
+        breakers: Sequence[str] = (),
+    ) -> None:
+        """Its breakers are texts, which it looks up in a result of `llama_vocabulary`."""
+        _refuse(params, "llama.cpp", "forced", "no_repeat_ngram", "thinking_end")
         _refuse_dialects(params, "llama.cpp", "vllm")
         llama = _llama()
         self._params, self._history = params, list(history)
@@ -131,6 +143,15 @@ class LlamaChain:
         filters = [llama.llama_sampler_init_top_p(params.top_p, 1)]
         if params.min_p:
             filters.append(llama.llama_sampler_init_min_p(params.min_p, 1))
+        if params.xtc_probability:
+            filters.append(
+                llama.llama_sampler_init_xtc(params.xtc_probability, params.xtc_threshold, 1, 0)
+            )
+        texts, window = (
+            (ctypes.c_char_p * len(breakers))(*map(str.encode, breakers)),
+            params.dry_window or len(history),
+        )
+        dry = params.dry_multiplier, params.dry_base, params.dry_allowed_length, window
         if params.temperature != 1:
             place = len(filters) if params.dialect == "llama.cpp" else 0
             filters.insert(place, llama.llama_sampler_init_temp(params.temperature))
@@ -138,6 +159,8 @@ class LlamaChain:
         for stage in (
             *bias,
             llama.llama_sampler_init_penalties(params.penalty_window or len(history), *penalties),
+            llama.llama_sampler_init_dry(vocabulary, window, *dry, texts, len(texts)),
+            llama.llama_sampler_init_top_n_sigma(params.top_n_sigma),
             llama.llama_sampler_init_top_k(params.top_k),
             *filters,
             llama.llama_sampler_init_dist(0),
@@ -197,6 +220,42 @@ class _ChainParams(ctypes.Structure):
     _fields_ = (("no_perf", ctypes.c_bool),)
 
 
+class _ModelParams(ctypes.Structure):
+    _fields_ = (
+        ("others", ctypes.c_char * 64),
+        ("vocab_only", ctypes.c_bool),
+        ("flags", ctypes.c_char * 7),
+    )
+
+
+def llama_vocabulary(tokenizer: Any, path: Path) -> int:
+    """GPT-2's tokenizer as llama.cpp holds it, by way of a file with no weights."""
+    llama = _llama()
+    import gguf
+
+    model, writer = (
+        json.loads(tokenizer.backend_tokenizer.to_str())["model"],
+        gguf.GGUFWriter(path, "gpt2"),
+    )
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_merges(list(map(" ".join, model["merges"])))
+    writer.add_bos_token_id(tokenizer.bos_token_id)
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    load, vocabulary_of = llama.llama_model_load_from_file, llama.llama_model_get_vocab
+    load.restype = vocabulary_of.restype = ctypes.c_void_p
+    llama.llama_model_default_params.restype = _ModelParams
+    options = llama.llama_model_default_params()
+    options.vocab_only = True
+    loaded = load(bytes(path), options)
+    assert loaded, "llama.cpp could not read the vocabulary"
+    return vocabulary_of(ctypes.c_void_p(loaded))
+
+
 @functools.cache
 def _llama() -> ctypes.CDLL:
     path = os.environ.get(LLAMA_VARIABLE) or ctypes.util.find_library("llama")
@@ -213,6 +272,13 @@ def _llama() -> ctypes.CDLL:
         ("init_top_p", sampler, [real, ctypes.c_size_t]),
         ("init_min_p", sampler, [real, ctypes.c_size_t]),
         ("init_logit_bias", sampler, [integer, integer, ctypes.POINTER(_LogitBias)]),
+        ("init_xtc", sampler, [real, real, ctypes.c_size_t, ctypes.c_uint32]),
+        ("init_top_n_sigma", sampler, [real]),
+        (
+            "init_dry",
+            sampler,
+            [sampler, integer, real, real, integer, integer, sampler, ctypes.c_size_t],
+        ),
         ("init_dist", sampler, [ctypes.c_uint32]),
         ("accept", None, [sampler, integer]),
         ("apply", None, [sampler, ctypes.POINTER(_TokenDataArray)]),

@@ -1,25 +1,24 @@
 """`Sampler.step` after a long history of English, beside the same step after a short one."""
 
-import functools
 import itertools
 import random
 from dataclasses import dataclass
 
-import numpy as np
 import pytest
 import torch
 
 from atom_fast import Sampler, SamplingParams, sample
-from benchmarks.gpt2 import gpt2_encoding
+from benchmarks.gpt2 import GPT2_VOCAB, english_ids
 from benchmarks.harness import Target, at_most, measure
 from benchmarks.logits import ModelUnavailable, make_logits
-from benchmarks.texts import text
 
-pytestmark = pytest.mark.benchmark(max_time=0.4, min_rounds=8)
+pytestmark = [
+    pytest.mark.benchmark(max_time=0.4, min_rounds=8),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 SHORT, LONG = 1_000, 100_000
 OURS, LIMIT = "atom_fast", f"{SHORT:,} tokens"
-GPT2_VOCAB = 50_257
 ROTATING_INPUTS = 16
 STEPS_BETWEEN_ROLLBACKS = 64
 
@@ -54,25 +53,6 @@ CASES = [
 ]
 
 
-@functools.cache
-def _english() -> np.ndarray:
-    return np.array(gpt2_encoding().encode(text("english", 8 * LONG).decode(errors="ignore")))
-
-
-def _history(length: int, vocab_size: int) -> np.ndarray:
-    """GPT-2's ids, spread over the vocabulary as its logits are."""
-    assert len(_english()) >= length
-    return _english()[:length] * vocab_size // GPT2_VOCAB
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("length", [LONG, SHORT])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_step(benchmark, case, length):
@@ -82,7 +62,7 @@ def test_step(benchmark, case, length):
         pytest.skip(str(error))
     inputs = inputs.split(case.beams)
     sampler = Sampler(case.params, case.vocab_size, rows=case.beams, backend="cpu")
-    history = _history(length, case.vocab_size).tolist()
+    history = english_ids(length, case.vocab_size).tolist()
     sampler.reset(0, case.params, history)
     sampler.reorder([0] * case.beams)
     for step, logits in enumerate(inputs[:3]):

@@ -98,7 +98,7 @@ def race_listed_words(
     key, leading = leader
     for start in tl.range(0, count, BLOCK, disable_licm=True):
         words, scores = listed_words(row, count, start, BLOCK)
-        rival = race_tile(words, scores, edge, softmax, _afresh(dice, key))
+        rival = race_tile(words, scores, edge, softmax, afresh(dice, key))
         leading = tl.where(rival.key > key, rival.scores, leading)
         key = tl.maximum(key, rival.key)
     return Leader(key, leading)
@@ -173,13 +173,13 @@ def race_tokens(leader: Leader, softmax: Softmax, dice: Dice) -> tuple[tl.tensor
     """The winner among the leading word's tokens, and its score, both scalars."""
     tokens = key_token(leader.key) * WORD + tl.arange(0, WORD)
     weights = weight(leader.scores, softmax.top, softmax.scale)
-    speeds = weights / waits(2 * tokens + 1, _afresh(dice, leader.key))
+    speeds = weights / waits(2 * tokens + 1, afresh(dice, leader.key))
     token = key_token(tl.max(make_key(speeds, tokens)))
     return token, tl.max(tl.where(tokens == token, leader.scores, -INF))
 
 
 @triton.jit
-def _afresh(dice: Dice, leading_key: tl.tensor) -> Dice:
+def afresh(dice: Dice, leading_key: tl.tensor) -> Dice:
     """The same dice, as no speed is negative. The compiler cannot tell, and so does not hold
     Philox's twenty round keys in registers from one race to the next.
     """

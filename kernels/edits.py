@@ -1,7 +1,8 @@
 """Lists the scores of a row's edited tokens, for `prepare`.
 
-A token may be mentioned many times: in the penalties' window, as part of a ragged last word, and
-by a bias. Its rank in the bit set of edited tokens gives all its mentions one place in the lists.
+A token may be mentioned many times: in the window of the penalties or of DRY, as part of a ragged
+last word, and by a bias. Its rank in the bit set of edited tokens gives all its mentions one place
+in the lists.
 """
 
 from typing import NamedTuple
@@ -9,14 +10,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from atom_fast.kernels import dry
 from atom_fast.kernels.workspace import (
     INF,
     WORD,
     RowScratch,
-    bits_below,
     count_bits,
     double_field,
-    has_bit,
+    edit_places,
     int_field,
     load_logits,
     long_field,
@@ -28,8 +29,11 @@ _UNCOUNTED = tl.constexpr(1 << 30)  # In a count: the token was seen before coun
 class Edits(NamedTuple):
     """Scalars and pointers. Mentions are numbered in the order window, last word, biases."""
 
+    header: tl.tensor
     window: tl.tensor
     entries: tl.tensor
+    dry_size: tl.tensor
+    first_seen: tl.tensor  # Earlier mentions are only DRY's.
     first_counted: tl.tensor  # Earlier mentions take only the repetition penalty.
     window_end: tl.tensor
     unbiased_end: tl.tensor
@@ -50,12 +54,17 @@ def read_edits(row: RowScratch, header: tl.tensor, history: tl.tensor, entries: 
     length = int_field(header, "length")
     seen = tl.minimum(int_field(header, "penalty_window"), length)
     new = tl.minimum(long_field(header, "step"), seen).to(tl.int32)
-    unbiased = seen + row.vocab_size % WORD
+    dry_size = tl.minimum(int_field(header, "dry_window"), length)
+    size = tl.maximum(seen, dry_size)
+    unbiased = size + row.vocab_size % WORD
     return Edits(
-        history + length - seen,
+        header,
+        history + length - size,
         entries,
-        tl.where(int_field(header, "sees_new_only") != 0, seen - new, 0),
-        seen,
+        dry_size,
+        size - seen,
+        tl.where(int_field(header, "sees_new_only") != 0, size - new, 0),
+        size,
         unbiased,
         unbiased + int_field(header, "bias_end"),
         double_field(header, "repetition_penalty").to(tl.float32),
@@ -83,12 +92,16 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
     """
     BLOCK: tl.constexpr = TILES.history
     counts, unpenalized = row.lists.to(tl.pointer_type(tl.int32)), row.scores + 2 * row.edit_room
+    longest = counts + 2 * row.edit_room
     for start in range(0, edits.mentions, BLOCK):
         numbers = start + tl.arange(0, BLOCK)
         tokens = _block(row, edits, first, start).tokens
         live = numbers < edits.mentions
         tl.atomic_or(row.edited + (tokens >> 5), 1 << (tokens & 31), mask=live, sem="relaxed")
         tl.store(counts + numbers, 0, mask=live & (numbers < row.vocab_size))
+        tl.store(
+            longest + numbers, 0, mask=live & (numbers < row.vocab_size) & (edits.dry_size > 0)
+        )
     tl.debug_barrier()  # All bans, marks and zeros land before they are loaded or added to.
     edited = _rank_words(row, TILES.bit_words)
     tl.debug_barrier()  # The ranks are stored before other threads load them.
@@ -97,9 +110,10 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
         numbers = start + tl.arange(0, BLOCK)
         tokens, logits = _block(row, edits, first, start)
         live = numbers < edits.unbiased_end
-        places, is_open = _places(row, tokens, live)
+        places, is_open, _ = edit_places(row, tokens, live)
         # A masked token is not counted, so no penalty can turn its -inf into NaN.
-        seen, is_early = is_open & (numbers < edits.window_end), numbers < edits.first_counted
+        seen = is_open & (numbers >= edits.first_seen) & (numbers < edits.window_end)
+        is_early = numbers < edits.first_counted
         tl.atomic_add(counts + places, 1, mask=seen & ~is_early, sem="relaxed")
         tl.atomic_or(counts + places, _UNCOUNTED, mask=seen & is_early, sem="relaxed")
         tl.store(unpenalized + places, tl.where(is_open, logits, -INF), mask=live)
@@ -109,10 +123,13 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
             numbers = start + tl.arange(0, BLOCK)
             tokens, logits = load_mentions(row, edits, numbers)
             live = numbers < edits.mentions
-            places, is_open = _places(row, tokens, live)
+            places, is_open, _ = edit_places(row, tokens, live)
             bits = tl.load(edits.entries + 2 * (numbers - edits.unbiased_end) + 1, mask=live)
             biased = logits + bits.to(tl.float32, bitcast=True)
             tl.store(unpenalized + places, tl.where(is_open, biased, -INF), mask=live)
+    if edits.dry_size > 0:
+        end = edits.window + edits.window_end
+        dry.measure_repeats(row, edits.header, edits.entries, end, edits.dry_size, longest, BLOCK)
     tl.debug_barrier()  # Counts and scores land before other threads load them.
 
     for start in range(0, edited, BLOCK):
@@ -124,7 +141,11 @@ def edit_scores(row: RowScratch, edits: Edits, first: Mentions, TILES: tl.conste
         counted = times & (_UNCOUNTED - 1)
         penalized = lowered - edits.frequency * counted.to(tl.float32) - edits.presence
         lowered = tl.where(counted > 0, penalized, lowered)
-        tl.store(row.scores + places, tl.where(times > 0, lowered, scores), mask=places < edited)
+        scores = tl.where(times > 0, lowered, scores)
+        if edits.dry_size > 0:
+            lengths = tl.load(longest + places, mask=places < edited, other=0, cache_modifier=".cg")
+            scores = dry.lowered(edits.header, scores, lengths)
+        tl.store(row.scores + places, scores, mask=places < edited)
     return edited
 
 
@@ -135,16 +156,6 @@ def _block(row: RowScratch, edits: Edits, first: Mentions, start: tl.tensor) -> 
     if start > 0:
         tokens, logits = load_mentions(row, edits, start + tl.arange(0, tokens.shape[0]))
     return Mentions(tokens, logits)
-
-
-@triton.jit
-def _places(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """[n] edited tokens -> their [n] places in the lists, and whether each is allowed."""
-    words, lanes = tokens >> 5, tokens & 31
-    allowed = tl.load(row.allowed + words, mask=live, other=0, cache_modifier=".cg")
-    edited = tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg")
-    rank = tl.load(row.rank + words, mask=live, other=0)
-    return rank + bits_below(edited, lanes), has_bit(allowed, lanes)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Launch 3, one program per row: draws and records the token, unless the row is wide.
 
-A row is wide if it has a filter, but no short top-k. Its edge is only bracketed here.
+A row is wide if it has XTC, or a filter but no short top-k. Its edge is only bracketed here.
 """
 
 import triton
@@ -36,6 +36,7 @@ from atom_fast.kernels.workspace import (
     open_row,
     word_scores,
 )
+from atom_fast.kernels.xtc import has_xtc
 
 
 @triton.jit
@@ -57,6 +58,7 @@ def finish(
     scale, gap = double_field(row.plan, "scale").to(tl.float32), double_field(row.plan, "min_gap")
     nucleus_scale = double_field(row.plan, "nucleus_scale").to(tl.float32)
     min_p_first = int_field(row.plan, "min_p_first") != 0
+    is_short, is_mixed = int_field(row.plan, "is_short") != 0, has_xtc(row)
     hands = deal(row, TILES)
     logprob = 0.0
     if outcome == DRAW:
@@ -65,14 +67,13 @@ def finish(
         softmax = Softmax(key_score(best), scale)
         cutoff = min_p_floor(softmax.top, gap)
         filters = Filters(top_k, nucleus, cutoff, min_p_first, Softmax(softmax.top, nucleus_scale))
-        is_short = (top_k > 0) & (top_k <= TILES.short_top_k)
         if softmax.top == INF:
             outcome = failure("NOT_FINITE")
         elif softmax.top == -INF:
             outcome = failure("NO_ALLOWED_TOKEN")
         elif top_k == 1:
             outcome, token = FORCED, _best_token(row, key_token(best) // WORD)
-        elif is_short | ((top_k == 0) & (nucleus == 1) & (cutoff == LOWEST)):
+        elif is_short | ((top_k == 0) & (nucleus == 1) & (cutoff == LOWEST) & ~is_mixed):
             token, logprob = _draw(row, hands, filters, softmax, position.dice, TILES)
         else:
             outcome = WIDE

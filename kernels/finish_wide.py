@@ -27,6 +27,7 @@ from atom_fast.kernels.workspace import (
     long_field,
     open_row,
 )
+from atom_fast.kernels.xtc import draw_mixture, has_xtc
 
 _MOST_TURNS = tl.constexpr(44)  # For each filter. 41 thirds leave one of 2^64 keys.
 
@@ -50,12 +51,17 @@ def finish_wide(
         cutoff, softmax = read_bounds(row).cutoff, read_softmax(row, "scale")
         if cutoff > edge:
             edge, total = cutoff, _tally(parts.min_p_mass, TILES)
-        if needs_total(outputs) & (softmax.scale != read_softmax(row, "nucleus_scale").scale):
-            total = _mass_from(row, edge, softmax, TILES)
         position = read_position(row)
-        leader = race_limited_words(row, edge, softmax, position.dice, TILES)
-        token, score = race_tokens(leader, softmax, position.dice)
-        logprob = keep_distribution(row, edge, total, score, softmax)
+        if has_xtc(row):
+            total = tl.where(edge > LOWEST, total, long_field(row.plan, "whole"))
+            judge = read_softmax(row, "nucleus_scale")
+            token, logprob = draw_mixture(row, edge, total, judge, position.dice, TILES)
+        else:
+            if needs_total(outputs) & (softmax.scale != read_softmax(row, "nucleus_scale").scale):
+                total = _mass_from(row, edge, softmax, TILES)
+            leader = race_limited_words(row, edge, softmax, position.dice, TILES)
+            token, score = race_tokens(leader, softmax, position.dice)
+            logprob = keep_distribution(row, edge, total, score, softmax)
         deliver(row, tables, outputs, position, tl.full((), DRAW, tl.int32), token, logprob)
 
 

@@ -1,8 +1,8 @@
 """Launch 1, one program per row: turns masks and history into bit sets and a short list of scores.
 
-It reads the history and a few bits per token, and of the logits only the edited ones. Its stages
-talk through global memory with a barrier between them, and reload past the L1 cache, because
-atomic operations land in L2.
+It reads the history and a few bits per token, and of the logits only the edited ones, unless the
+row has top-n-sigma. Its stages talk through global memory with a barrier between them, and reload
+past the L1 cache, because atomic operations land in L2.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,8 @@ import triton.language as tl
 
 from atom_fast.kernels.edits import edit_scores, load_mentions, read_edits
 from atom_fast.kernels.launch import follow_previous_launch
+from atom_fast.kernels.sigma import mask_below_floor
+from atom_fast.kernels.thinking import closing_token
 from atom_fast.kernels.workspace import (
     DRAW,
     FORCED,
@@ -20,9 +22,11 @@ from atom_fast.kernels.workspace import (
     SKIP,
     WORD,
     RowScratch,
+    double_field,
     failure,
     field,
     int_field,
+    long_field,
     open_row,
 )
 
@@ -86,10 +90,16 @@ def prepare(
     fields = tl.arange(0, PLAN_FIELDS)
     copied = tl.load(header + fields, mask=fields < HEADER_FIELDS)
     bans, edits = _read_bans(header), read_edits(row, header, history, entries)
+    top_k, has_xtc = int_field(header, "top_k"), long_field(header, "xtc_probability") > 0
+    is_short = (top_k > 0) & (top_k <= TILES.short_top_k) & ~has_xtc
+    copied = tl.where(fields == field("is_short"), is_short.to(tl.int64), copied)
     has_fixed = int_field(header, "has_permitted") != 0
+    thinks, sigmas = int_field(header, "thinking_budget") >= 0, double_field(header, "top_n_sigma")
     token = _forced_token(header, entries, TILES.history)
     if verdict == DRAW:
         full = bans.length >= history_limit
+        if thinks & (token < 0) & ~full:
+            token = closing_token(header, history, entries, TILES.history)
         verdict = tl.where(full, failure("HISTORY_FULL"), tl.where(token >= 0, FORCED, DRAW))
 
     edited = 0
@@ -103,6 +113,8 @@ def prepare(
         _ban_from_entries(row, bans, history, entries, TILES.history)
         if edits.mentions > 0:
             edited = edit_scores(row, edits, first, TILES)
+        if sigmas > 0:
+            mask_below_floor(row, sigmas, edited, TILES)
 
     copied = tl.where(fields == field("state_row"), status_row, copied)
     copied = tl.where(fields == field("verdict"), verdict, copied)

@@ -15,6 +15,7 @@ from atom_fast.kernels.workspace import (
     open_row,
     word_scores,
 )
+from atom_fast.kernels.xtc import final_scores, has_xtc, read_mixture
 
 
 @triton.jit
@@ -33,10 +34,13 @@ def probabilities(
     outcome = int_field(row.plan, "outcome")
     if (outcome == DRAW) | (outcome == WIDE):
         scores = word_scores(row, words, words < row.words)
-        scores = kept_scores(words, scores, long_field(row.plan, "edge"))
-        top = key_score(long_field(row.plan, "top"))
-        shares = weight(scores, top, double_field(row.plan, "scale").to(tl.float32))
-        shares /= long_field(row.plan, "total").to(tl.float32) / UNIT
+        if has_xtc(row):
+            shares = tl.exp2(final_scores(words, scores, read_mixture(row)))
+        else:
+            scores = kept_scores(words, scores, long_field(row.plan, "edge"))
+            top = key_score(long_field(row.plan, "top"))
+            shares = weight(scores, top, double_field(row.plan, "scale").to(tl.float32))
+            shares /= long_field(row.plan, "total").to(tl.float32) / UNIT
     else:
         shares = (tokens == int_field(row.plan, "token")).to(tl.float32)
     mine = distribution + index.to(tl.int64) * row.vocab_size

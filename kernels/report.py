@@ -44,6 +44,7 @@ from atom_fast.kernels.workspace import (
     token_scores,
     word_scores,
 )
+from atom_fast.kernels.xtc import final_scores, has_xtc, read_mixture
 
 _RAW, _PROCESSED = tl.constexpr(int(Mode.RAW)), tl.constexpr(int(Mode.PROCESSED))
 
@@ -53,6 +54,7 @@ class _View(NamedTuple):
 
     is_spread: tl.tensor  # False if the row failed, was skipped, or has one certain token.
     is_processed: tl.tensor
+    is_mixed: tl.tensor  # Processed by XTC, so its scores are those of `final_scores`.
     scale: tl.tensor
     edge: tl.tensor
 
@@ -68,7 +70,7 @@ def survey(
 ) -> None:
     """One program per [scan_words, 32] tile. Its summary goes to `row.mass`.
 
-    For the logits as given it also replaces `row.best`.
+    Where the view has other scores than the step, it also replaces `row.best`.
     """
     follow_previous_launch(OVERLAP)
     index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
@@ -77,11 +79,12 @@ def survey(
     if view.is_spread:
         words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
         live = words < row.words
-        if view.is_processed:
+        is_as_scanned = view.is_processed & ~view.is_mixed
+        if is_as_scanned:
             live &= best_scores(row, words) >= key_score(view.edge)
         scores = _viewed_scores(row, view, words, live)
         bests = tl.max(tl.where(scores < INF, scores, INF), 1)
-        tl.store(row.best + words, bests, mask=(words < row.word_room) & ~view.is_processed)
+        tl.store(row.best + words, bests, mask=(words < row.word_room) & ~is_as_scanned)
         summarize_tile(row.mass + SUMMARY * tile, scores, tl.max(bests), view.scale, True, True)
 
 
@@ -110,7 +113,10 @@ def describe(
         log_mass = tl.log(total)
         entropy = log_mass - mean_gap
         tokens = token + tl.zeros((1,), tl.int32)
-        if view.is_processed:
+        if view.is_mixed:
+            scores = _viewed_scores(row, view, tokens // WORD, tokens >= 0)
+            score = tl.max(tl.where(tl.arange(0, WORD)[None, :] == token % WORD, scores, -INF))
+        elif view.is_processed:
             score = tl.sum(token_scores(row, tokens))
         else:
             score = tl.sum(load_logits(row, tokens, tokens >= 0))
@@ -144,16 +150,20 @@ def _read_view(row: RowScratch, mode: tl.tensor) -> _View:
     outcome, is_processed = int_field(row.plan, "outcome"), mode == _PROCESSED
     is_drawn = (outcome == DRAW) | (outcome == WIDE)
     scale = tl.where(mode == _RAW, LOG2_E, double_field(row.plan, "scale").to(tl.float32))
+    is_mixed = is_drawn & is_processed & has_xtc(row)
     edge = tl.full((), LOWEST, tl.int64)
-    if is_drawn & is_processed:
+    if is_drawn & is_processed & ~is_mixed:
         edge = long_field(row.plan, "edge")
-    return _View(is_drawn | ((outcome == FORCED) & ~is_processed), is_processed, scale, edge)
+    is_spread = is_drawn | ((outcome == FORCED) & ~is_processed)
+    return _View(is_spread, is_processed, is_mixed, tl.where(is_mixed, 1.0, scale), edge)
 
 
 @triton.jit
 def _viewed_scores(row: RowScratch, view: _View, words: tl.tensor, live: tl.tensor) -> tl.tensor:
     """[n] words -> their float32 [n, 32] scores in the view, with -inf for idle words."""
-    if view.is_processed:
+    if view.is_mixed:
+        scores = final_scores(words, word_scores(row, words, live), read_mixture(row))
+    elif view.is_processed:
         scores = kept_scores(words, word_scores(row, words, live), view.edge)
     else:
         is_whole = words < row.vocab_size // WORD

@@ -190,8 +190,9 @@ class TritonBackend:
             self._steps, self._revision = {}, state.revision
         top_k, written = state.written["top_k"], state.written
         filtered = (written["nucleus"] < 1) | (written["min_gap"] > -math.inf)
-        wide = ((top_k > self._tiles.short_top_k) | ((top_k == 0) & filtered)).any()
-        step = self._steps[shape] = self._plan(shape, self._scratch, wide=bool(wide))
+        wide = (top_k > self._tiles.short_top_k) | ((top_k == 0) & filtered)
+        wide |= written["xtc_probability"] > 0
+        step = self._steps[shape] = self._plan(shape, self._scratch, wide=bool(wide.any()))
         return step
 
     def _plan(self, shape: _Shape, scratch: torch.Tensor, *, wide: bool) -> _Step:

@@ -38,7 +38,7 @@ def scan(
     row = open_row(batch, index, ALIGNED)
     words = tile * TILES.scan_words + tl.arange(0, TILES.scan_words)
     live = words < row.word_room
-    top_k = int_field(row.plan, "top_k")
+    needs_mass = int_field(row.plan, "is_short") == 0
     scale = double_field(row.plan, "nucleus_scale").to(tl.float32)
     if int_field(row.plan, "verdict") == DRAW:
         allowed = tl.load(row.allowed + words, mask=live, other=0)
@@ -58,7 +58,7 @@ def scan(
                 best = tl.maximum(best, _nan_as_infinity(scores))
         tl.store(row.best + words, best, mask=live)
 
-        if (top_k == 0) | (top_k > TILES.short_top_k):
+        if needs_mass:
             origin = tl.where(best > -INF, best, 0.0)
             mass = word_sums(weight(plain, origin[:, None], scale))
             for start in range(0, most, _EDITS_AT_ONCE):

@@ -71,7 +71,7 @@ def scratch_sizes(vocab_size: int, mentions: int, tiles: Tiles) -> Sizes:
     part_room = min(tiles.part_keys * spacing, 2 * part_words * WORD)
     # In int64 units, `lists` takes one of these at a time.
     lists = max(
-        edit_room,  # prepare: an int32 count and a float32 score for each edit
+        edit_room * 3 // 2,  # prepare: a count, a score and a repeat for each edit
         2 * tiles.candidates,  # finish: a shortlist
         2 * tiles.short_list + min(word_room, tiles.words) // 2,  # a bracket's pivots and sample
         2 * tiles.short_list + tiles.parts * (TALLIES.value + part_room),  # a wide row's parts

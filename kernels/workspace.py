@@ -10,9 +10,9 @@ Each row of logits has:
     scores                    for each edited token, in order of id
     lists                     counts and scores in `prepare`, then keys: see `sizes.scratch_sizes`
 
-An edited token has a bias or a penalty, or lies in a last word that the vocabulary does not fill.
-Its score is in the short list, as -inf if it is masked, so the logits are only ever read in whole
-words.
+An edited token has a bias, is in the window of a penalty or of DRY, or lies in a last word that the
+vocabulary does not fill. Its score is in the short list, as -inf if it is masked, so the logits are
+only ever read in whole words.
 """
 
 from typing import NamedTuple
@@ -27,13 +27,16 @@ from atom_fast._contract.layout import FIELD
 WORD = tl.constexpr(bitmask.WORD)
 INF = tl.constexpr(float("inf"))
 HEADER_FIELDS = tl.constexpr(len(FIELD))
-PLAN_FIELDS = tl.constexpr(32)
+PLAN_FIELDS = tl.constexpr(64)
 
-_PLAN = (*FIELD, "state_row", "verdict", "forced", "edits")
+_PLAN = (*FIELD, "state_row", "verdict", "forced", "edits", "is_short")
 if len(_PLAN) > PLAN_FIELDS.value:
     raise ImportError(f"a plan has {len(_PLAN)} fields: raise PLAN_FIELDS to a power of two")
 # No launch stores to a field that it loads, which would take a barrier.
-_FINDINGS = ("outcome", "token", "top", "edge", "total", "floor", "ceiling", "target", "whole")
+_FINDINGS = (
+    *("outcome", "token", "top", "edge", "total", "floor", "ceiling", "target", "whole"),
+    *("pivot", "top_lift", "rest_lift"),
+)
 _FIELD = {
     **{name: index for index, name in enumerate(_PLAN)},
     **{name: index for index, name in enumerate(_FINDINGS, PLAN_FIELDS.value)},
@@ -201,6 +204,16 @@ def token_scores(row: RowScratch, tokens: tl.tensor) -> tl.tensor:
         places = tl.load(row.rank + words, mask=live, other=0) + bits_below(edited, lanes)
         scores = tl.load(row.scores + places, mask=has_bit(edited, lanes), other=scores)
     return scores
+
+
+@triton.jit
+def edit_places(row: RowScratch, tokens: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """For `prepare`: [n] tokens -> their places in the lists, and which are allowed and edited."""
+    words, lanes = tokens >> 5, tokens & 31
+    allowed = tl.load(row.allowed + words, mask=live, other=0, cache_modifier=".cg")
+    edited = tl.load(row.edited + words, mask=live, other=0, cache_modifier=".cg")
+    rank = tl.load(row.rank + words, mask=live, other=0)
+    return rank + bits_below(edited, lanes), has_bit(allowed, lanes), has_bit(edited, lanes)
 
 
 @triton.jit

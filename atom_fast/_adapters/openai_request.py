@@ -1,4 +1,6 @@
-"""Reads the sampling fields of a request to an OpenAI-style API, with vLLM's extra ones."""
+"""Reads the sampling fields of a request to an OpenAI-style API, with the extra ones of vLLM
+and llama.cpp.
+"""
 
 import difflib
 import re
@@ -6,67 +8,99 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from atom_fast._adapters import stage_texts
 from atom_fast._adapters.foreign import Given, refuse_unsupported
-from atom_fast._base.arguments import MAX_SEED, integer, items, pairs
+from atom_fast._base.arguments import MAX_SEED, integer, items, pairs, real
 
 _NUMBERS = ("temperature", "top_p", "min_p")
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
+# What counts only while its stage is on. Clients send these whatever is.
+_SETTINGS = {
+    "dry_multiplier": (
+        "dry_base",
+        "dry_allowed_length",
+        "dry_penalty_last_n",
+        "dry_sequence_breakers",
+    ),
+    "xtc_probability": ("xtc_threshold",),
+}
+# llama.cpp's names for the stages, and the values at which their parameters are off.
+_STAGES: dict[str, dict[str, tuple[int, ...]]] = {
+    "penalties": dict(zip(_PENALTIES, ((1,), (0,), (0,)), strict=True)),
+    "dry": {"dry_multiplier": ()},
+    "top_n_sigma": {"top_n_sigma": ()},
+    "temperature": {"temperature": (1,)},
+    "top_k": {"top_k": (0, -1)},
+    "top_p": {"top_p": (1,)},
+    "min_p": {"min_p": (0,)},
+    "xtc": {"xtc_probability": ()},
+}
 
 # Fields with which some server changes the choice of token, and the values that change nothing.
 # Their sub-settings, such as mirostat_tau, do nothing alone. Clients send those whatever is on.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("use_beam_search", "penalty_alpha", "top_a", "min_keep"), (0,)),
+    **dict.fromkeys(("use_beam_search", "penalty_alpha", "top_a", "watermarking"), (0,)),
+    "min_keep": (0, 1),
     **dict.fromkeys(("num_beams", "length_penalty", "guidance_scale"), (1,)),
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "mirostat_mode", "epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("top_n_sigma", "nsigma", "adaptive_target"), (0, -1)),
-    **dict.fromkeys(("xtc_probability", "dry_multiplier", "smoothing_factor"), (0,)),
-    **dict.fromkeys(("dynatemp_range", "dynamic_temperature", "temperature_last"), (0,)),
-    **dict.fromkeys(("samplers", "sampler_order", "sampler_priority", "top_h"), ()),
+    **dict.fromkeys(("nsigma", "adaptive_target"), (0, -1)),
+    **dict.fromkeys(("smoothing_factor", "dynatemp_range", "dynamic_temperature"), (0,)),
+    **dict.fromkeys(("sampler_order", "sampler_priority", "top_h"), ()),
     **dict.fromkeys(("logits_processors", "custom_logit_processor", "vllm_xargs"), ()),
     **dict.fromkeys(("banned_strings", "banned_tokens", "custom_token_bans"), ()),
     # Other servers' names for what `SamplingParams` has. Their exact rules are theirs.
-    **dict.fromkeys(("repeat_penalty", "rep_pen", "encoder_repetition_penalty"), (1,)),
+    **dict.fromkeys(("rep_pen", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("no_repeat_ngram_size", "min_new_tokens", "min_length"), (0,)),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "sequence_bias"), ()),
     **dict.fromkeys(("random_seed", "sampling_seed"), ()),
     "do_sample": (True,),
     # Our own names, which no API has.
     **dict.fromkeys(("forced", "mask_ranges", "allowed_tokens", "stop_tokens"), ()),
-    **dict.fromkeys(("penalty_window", "ban_window", "no_repeat_ngram"), (0,)),
-    "dialect": ("vllm",),
+    **dict.fromkeys(("penalty_window", "ban_window", "no_repeat_ngram", "dry_window"), (0,)),
+    **dict.fromkeys(("dry_breakers", "thinking_budget", "thinking_start", "thinking_end"), ()),
 }
-_PENALTY_WINDOWS = {"repeat_last_n": (-1,), "repetition_penalty_range": (0,), "rep_pen_range": (0,)}
+_PENALTY_WINDOWS = {"repetition_penalty_range": (0,), "rep_pen_range": (0,)}
 
 _READ = (
     *_NUMBERS,
     *_PENALTIES,
     *("top_k", "min_tokens", "seed", "logit_bias", "bad_words"),
-    *("stop_token_ids", "allowed_token_ids"),
+    *("stop_token_ids", "allowed_token_ids", "thinking_token_budget", "top_n_sigma"),
+    *("repeat_penalty", "repeat_last_n", "samplers"),
+    *(field for switch, settings in _SETTINGS.items() for field in (switch, *settings)),
 )
 # Real fields that only look like one that we read.
 _LOOKALIKES = (
     *("max_tokens", "bos_token_id", "eos_token_id", "pad_token_id", "prompt_token_ids"),
-    *("speed", "logit_bias_type", "dynatemp_mode", "repetition_detection"),
+    *("speed", "logit_bias_type", "dynatemp_mode", "repetition_detection", "sampler"),
 )
 _LONGEST_NAME = 64
 
 
-def read_request(request: Any, most: int) -> dict[str, Given]:
+def read_request(request: Any, tokenizer: Any, dialect: str, most: int) -> dict[str, Given]:
     """By the name of each parameter that the request sets. No list may be longer than `most`."""
     fields = _set_fields("request", request)
     # OpenAI's client merges this into the body that it sends.
     fields |= _set_fields("extra_body", fields.get("extra_body", {}))
-    unsupported = {**_UNSUPPORTED, "best_of": (1, fields.get("n"))}
-    if any(fields.get(name, off) != off for name, off in zip(_PENALTIES, (1, 0, 0), strict=True)):
+    found = _common_fields(fields, tokenizer, most) | _further_stages(fields, tokenizer)
+    _read_penalties(fields, found)
+
+    unsupported = {**_UNSUPPORTED, "best_of": (1, fields.get("n")), "dialect": (dialect,)}
+    unsupported["temperature_last"] = (dialect == "llama.cpp",)
+    if _is_on("penalties", found):
         unsupported |= _PENALTY_WINDOWS
     refuse_unsupported("the request", fields, unsupported)
-
+    if "samplers" in fields:
+        _check_order(items("samplers", fields["samplers"], most), found, dialect)
     for field, value in fields.items():
         if field not in {*_READ, *unsupported, *_PENALTY_WINDOWS, *_LOOKALIKES, "extra_body"}:
             _refuse_if_misplaced(field, value)
+    return {**found, "dialect": Given("dialect", dialect)}
 
-    found = {"dialect": Given("dialect", "vllm")}
+
+def _common_fields(fields: dict[str, Any], tokenizer: Any, most: int) -> dict[str, Given]:
+    found = {}
     for field, value in fields.items():
         if field in _NUMBERS or field in _PENALTIES:
             found[field] = Given(field, _number(field, value))
@@ -82,12 +116,81 @@ def read_request(request: Any, most: int) -> dict[str, Given]:
             ]
             found[field] = Given(field, biases)
         elif field == "bad_words":
-            found[field] = Given(field, _words(items(field, value, most)))
+            found[field] = Given(field, _words(items(field, value, most), tokenizer))
         elif field == "stop_token_ids":
             found["stop_tokens"] = Given(field, value)
         elif field == "allowed_token_ids":
             found["allowed_tokens"] = Given(field, value)
     return found
+
+
+def _further_stages(fields: dict[str, Any], tokenizer: Any) -> dict[str, Given]:
+    found: dict[str, Given] = {}
+    for switch, settings in _SETTINGS.items():
+        given = {field: fields[field] for field in (switch, *settings) if field in fields}
+        for field in given.keys() - {"dry_sequence_breakers"}:
+            real(field, _number(field, given[field]))
+        if given.get(switch):
+            found |= {field: Given(field, _whole(value)) for field, value in given.items()}
+    if window := found.pop("dry_penalty_last_n", None):
+        found["dry_window"] = window
+        if not _window(*window):
+            found = {name: each for name, each in found.items() if not name.startswith("dry_")}
+    if texts := found.pop("dry_sequence_breakers", None):
+        listed = items(texts.field, texts.value, stage_texts.MOST_BREAKERS)
+        ids = stage_texts.breakers(_needed(tokenizer, texts.field), listed) if listed else None
+        found["dry_breakers"] = Given(texts.field, ids or None)
+    # Either engine takes -1 for off.
+    if real("top_n_sigma", sigmas := _number("top_n_sigma", fields.get("top_n_sigma", 0))) > 0:
+        found["top_n_sigma"] = Given("top_n_sigma", sigmas)
+    if (budget := _whole(fields.get(field := "thinking_token_budget", -1))) != -1:
+        found["thinking_budget"] = Given(field, _number(field, budget))
+    return found
+
+
+def _read_penalties(fields: dict[str, Any], found: dict[str, Given]) -> None:
+    """llama.cpp's name for the repetition penalty, and its window for all three."""
+    if (penalty := _number("repeat_penalty", fields.get("repeat_penalty", 1))) != 1:
+        if fields.get("repetition_penalty", 1) not in (1, penalty):
+            raise ValueError(
+                "the request sets both repeat_penalty and repetition_penalty: drop one"
+            )
+        found["repetition_penalty"] = Given("repeat_penalty", penalty)
+    if "repeat_last_n" in fields and _is_on("penalties", found):
+        if window := _window("repeat_last_n", fields["repeat_last_n"]):
+            found["penalty_window"] = Given("repeat_last_n", window)
+        else:
+            for name in _PENALTIES:
+                found.pop(name, None)
+
+
+def _window(field: str, value: Any) -> int:
+    """0 switches its stage off."""
+    if (window := integer(field, _whole(_number(field, value)), -(2**63))) < 0:
+        raise ValueError(
+            f"the request sets {field}={window}, which newer llama.cpp reads as off and older as "
+            "the whole text: give 0 for the first, or leave it out for the second"
+        )
+    return window
+
+
+def _is_on(stage: str, found: dict[str, Given]) -> bool:
+    values = {name: found[name].value for name in _STAGES[stage].keys() & found.keys()}
+    return any(values[name] not in _STAGES[stage][name] for name in values)
+
+
+def _check_order(listed: Iterable[Any], found: dict[str, Given], dialect: str) -> None:
+    """Only the stages that are on must stand in the dialect's order."""
+    order = list(_STAGES)
+    if dialect != "transformers":
+        moved, place = ("min_p", 4) if dialect == "vllm" else ("temperature", len(order))
+        order.insert(place, order.pop(order.index(moved)))
+    order = [stage for stage in order if _is_on(stage, found)]
+    if (asked := [stage for stage in listed if stage in order]) != order:
+        raise ValueError(
+            f"the request's samplers has {asked} of the stages that it switches on, but the "
+            f"dialect {dialect!r} runs {order}"
+        )
 
 
 def _refuse_if_misplaced(field: Any, value: Any) -> None:
@@ -144,7 +247,15 @@ def _token(key: Any) -> Any:
     return int(key)
 
 
-def _words(words: Iterable[Any]) -> Iterable[Any]:
-    if any(isinstance(word, str) for word in words):
-        raise ValueError("bad_words holds text, which needs a tokenizer: give lists of token ids")
-    return words
+def _words(words: Iterable[Any], tokenizer: Any) -> list[Any]:
+    found: list[Any] = []
+    for word in words:
+        is_text = isinstance(word, str)
+        found += stage_texts.spellings(_needed(tokenizer, "bad_words"), word) if is_text else [word]
+    return found
+
+
+def _needed(tokenizer: Any, field: str) -> Any:
+    if tokenizer is None:
+        raise ValueError(f"{field} holds text, which needs a tokenizer: pass one to from_openai")
+    return tokenizer

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from atom_fast._base.arguments import integer
 from atom_fast._base.bitmask import Words, pack_bits, pack_ranges
+from atom_fast._contract.checks import MAX_ENTRIES, float32
 from atom_fast._contract.declarations import Entries, Field, Forbids, ForbidsRanges, Permits
-from atom_fast._contract.params import DECLARATIONS, MAX_ENTRIES, SamplingParams, float32
+from atom_fast._contract.params import DECLARATIONS, SamplingParams
 
 _PLACES = [(name, place) for name, each in DECLARATIONS.items() for place in each.places]
 _FIELDS = {place.name or name: place for name, place in _PLACES if isinstance(place, Field)}

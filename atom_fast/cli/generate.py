@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from atom_fast._adapters import stage_texts
 from atom_fast._adapters.generation import config_up_to
 from atom_fast._base.printable import printable
 from atom_fast._contract.params import SamplingParams
@@ -29,10 +30,20 @@ if TYPE_CHECKING:
 @model_options
 @click.option("-n", "--max-new-tokens", type=click.IntRange(min=0), default=128)
 @click.option("--chat/--no-chat", help="Send PROMPT as a user's turn, in the chat template.")
+@click.option("--system", help="A system message. Implies --chat.")
 @click.option("--grammar", "grammar_file", type=TEXT_FILE, help="GBNF, with a rule named root.")
 @click.option("--json-schema", "schema_file", type=TEXT_FILE, help="The output's JSON Schema.")
 @click.option("--intervention", "intervention_file", type=TEXT_FILE, help="NeuronDump's JSON.")
 @sampling_options
+@click.option(
+    "--dry-breaker",
+    "breakers",
+    metavar="TEXT|none",
+    multiple=True,
+    help='Tokens that contain it end a repeat. Repeatable.  [default: newline : " *]',
+)
+@click.option("--thinking-start", help="What opens a thought.  [default: the tokenizer's tag]")
+@click.option("--thinking-end", help="What closes it. Given alone, the answer begins as a thought.")
 @click.option("--count-prompt", is_flag=True, help="Penalties and bans see the prompt too.")
 @click.option(
     "--generation-config",
@@ -51,7 +62,7 @@ if TYPE_CHECKING:
     "--fuse-head/--no-fuse-head",
     default=None,
     help="Compute only the logits that can be drawn. On a CPU it speeds up greedy decoding, "
-    "--top-k, --min-p and tight grammars.  [default: if the model is invariant and it pays]",
+    "--top-k, --min-p and tight grammars.  [default: with --jsonl, if the model is invariant and it pays]",
 )
 @click.option("--jsonl", is_flag=True, help="Print one JSON object per completion, at the end.")
 @click.option(
@@ -75,6 +86,10 @@ def generate(
     choice: ModelChoice,
     max_new_tokens: int,
     chat: bool,
+    system: str | None,
+    breakers: tuple[str, ...],
+    thinking_start: str | None,
+    thinking_end: str | None,
     grammar_file: Path | None,
     schema_file: Path | None,
     intervention_file: Path | None,
@@ -93,6 +108,10 @@ def generate(
     """Continue PROMPT, or standard input if it is -, with a Hugging Face causal model."""
     if grammar_file and schema_file:
         raise click.UsageError("give --grammar or --json-schema, not both")
+    if breakers and not sampling["dry_multiplier"]:
+        raise click.UsageError("--dry-breaker needs --dry-multiplier")
+    if (thinking_start or thinking_end) and sampling["thinking_budget"] is None:
+        raise click.UsageError("--thinking-start and --thinking-end need --thinking-budget")
     if "" in stop:
         raise click.UsageError("--stop must not be empty")
     from atom_fast.decoding import Intervention, generate_stream, model_vocabulary
@@ -113,17 +132,20 @@ def generate(
     texts = _lines_of(prompt) if lines else [prompt]
 
     model, tokenizer = choice.load()
-    if chat and not tokenizer.chat_template:
-        raise ValueError("the model has no chat template: leave out --chat")
+    if (chat := chat or system is not None) and not tokenizer.chat_template:
+        raise ValueError("the model has no chat template: leave out --chat and --system")
     if follows_config:
         params = _over_the_config(model, sampling, max_new_tokens)
+    if params is not None:
+        params = _with_texts(params, tokenizer, breakers, thinking_start, thinking_end)
     if grammar_file:
         grammar = Grammar(source, model_vocabulary(model, tokenizer, chat=chat))
     elif schema_file:
         vocabulary = model_vocabulary(model, tokenizer, chat=chat)
         with text_of(schema_file) as text:
             grammar = Grammar.from_json_schema(text, vocabulary)
-    prompts = [[{"role": "user", "content": text}] if chat else text for text in texts]
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    prompts = [[*opening, {"role": "user", "content": text}] if chat else text for text in texts]
     options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "grammar": grammar,
@@ -151,6 +173,23 @@ def generate(
             + ", or leave out --stop"
             * bool(stop)
         )
+
+
+def _with_texts(
+    params: SamplingParams,
+    tokenizer: Any,
+    breakers: tuple[str, ...],
+    start: str | None,
+    end: str | None,
+) -> SamplingParams:
+    tags = {"thinking_start": start, "thinking_end": end}
+    ids: dict[str, Any] = {
+        name: stage_texts.ids_of(tokenizer, text) for name, text in tags.items() if text
+    }
+    if breakers:
+        texts = [text.replace(r"\n", "\n") for text in breakers if text != "none"]
+        ids["dry_breakers"] = stage_texts.breakers(tokenizer, texts) or None
+    return dataclasses.replace(params, **ids)
 
 
 def _is_whole(grammar: "Grammar", tokens: list[int], reason: str | None) -> bool:

@@ -197,8 +197,9 @@ def _shared_length(read: list[int], wanted: list[int]) -> int:
 
 
 def _may_follow(row: Output, draft: list[int], token: int) -> bool:
-    """A token that `forced` names need not fit the grammar."""
-    if token < 0 or row.matcher is None or not row.params.forced:
+    """A token that is forced need not fit the grammar."""
+    may_be_forced = row.params.forced or row.params.thinking_budget is not None
+    if token < 0 or row.matcher is None or not may_be_forced:
         return token >= 0
     matcher = row.matcher.fork()
     try:

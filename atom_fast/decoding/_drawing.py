@@ -10,6 +10,7 @@ import torch
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._output import Drawn, Output
+from atom_fast.reference.thinking import thought
 from atom_fast.sampling import Draws, OutputHead, Sampler, SamplingError, SamplingParams
 
 
@@ -41,6 +42,8 @@ class Drawing:
         self.width, self._device, self._settings = width, device, settings
         self._slots = {row: slot for slot, row in enumerate(rows)}
         given = [self._with_stops(*each) for each in zip(rows, params, strict=True)]
+        if not settings.count_prompt:
+            given = [_after_prompt(*each) for each in zip(rows, given, strict=True)]
         # Strict costs nothing here, as every token is read back anyway.
         self._sampler = Sampler(given, self.width, device=self._device, strict=True)
         for row, slot in self._slots.items():
@@ -154,6 +157,14 @@ class Drawing:
             return dataclasses.replace(params, min_tokens=0)
         stops = {*params.stop_tokens, *(token for token in row.ends if 0 <= token < self.width)}
         return dataclasses.replace(params, stop_tokens=sorted(stops))
+
+
+def _after_prompt(row: Output, params: SamplingParams) -> SamplingParams:
+    """Many chat templates open the thought themselves, where the sampler would not see it."""
+    if params.thinking_budget is None or (begun := thought(params, row.ids, 0)) is None:
+        return params
+    left = max(params.thinking_budget - len(begun), 0)
+    return dataclasses.replace(params, thinking_start=(), thinking_budget=left)
 
 
 def _drawn(tokens: torch.Tensor, counts: torch.Tensor, draws: Draws | None) -> list[list[Drawn]]:

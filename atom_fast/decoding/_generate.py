@@ -73,6 +73,7 @@ def new_loop(
         _rows.check_followed(model, n)
     else:
         _rows.warn_of_replaced_rules(model, listed, count_prompt)
+    listed = _rows.with_stage_defaults(listed, tokenizer)
     # The model's stop strings would cut a grammar's sentence short.
     free_stop = checked_stops((*stop, *_rows.configured_stops(model)))
     grammars = _rows.grammars_of_rows(grammar, encoded, model, tokenizer)

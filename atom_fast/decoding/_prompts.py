@@ -10,7 +10,7 @@ import torch
 from atom_fast._adapters.chats import chat_ids, is_chat
 from atom_fast._adapters.drivers import Driver
 from atom_fast._adapters.tokenizers import adapted
-from atom_fast._contract.params import MAX_VOCAB
+from atom_fast._contract.checks import MAX_VOCAB
 
 Chat = Sequence[Mapping[str, Any]]
 Prompts = str | Chat | Sequence[str | Chat | Sequence[int] | torch.Tensor] | Mapping[str, Any]

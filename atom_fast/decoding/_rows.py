@@ -9,7 +9,8 @@ from atom_fast._adapters.generation import config_up_to, rule_alone, rules_of
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import integer, one_per_row
 from atom_fast._base.warnings import warn
-from atom_fast._contract.params import MAX_HISTORY, checked_params
+from atom_fast._contract.checks import MAX_HISTORY
+from atom_fast._contract.params import checked_params, with_defaults_of
 from atom_fast.decoding._prompts import Prompt
 from atom_fast.decoding._text import checked_stops
 from atom_fast.grammar import Grammar, Vocabulary, vocabulary_of
@@ -69,6 +70,13 @@ def params_of_rows(params: Params, lengths: list[int], model: Any) -> list[Sampl
     if not isinstance(params, Sequence):
         return [checked_params(params)] * len(lengths)
     return list(map(checked_params, one_per_row("params", params, len(lengths))))
+
+
+def with_stage_defaults(params: list[SamplingParams], tokenizer: Any) -> list[SamplingParams]:
+    filled = {
+        key: with_defaults_of(tokenizer, each) for key, each in {id(x): x for x in params}.items()
+    }
+    return [filled[id(each)] for each in params]
 
 
 def _configured_params(model: Any, max_new_tokens: int) -> SamplingParams:

@@ -39,11 +39,15 @@ def ranking(
             return None
         scores = logits
         tokens = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > -np.inf)]
-    elif step in (forced := dict(params.forced)):
-        return Ranking(np.array([forced[step]]), np.zeros(1))
+    elif (forced := sampler.forced_token(params, history, step)) is not None:
+        return Ranking(np.array([forced]), np.zeros(1))
     else:
         scores = sampler.masked_scores(logits, params, history, step, bitmask)
         tokens, _ = sampler.kept_tokens(scores, params)
+        if sampler.uses_xtc(params):
+            logprobs = sampler.xtc_logprobs(scores[tokens], params)
+            order = np.lexsort((tokens, -logprobs))[: np.count_nonzero(logprobs > -np.inf)]
+            return Ranking(tokens[order], logprobs[order])
 
     temperature = 1 if mode == Mode.RAW else float(np.float32(params.temperature)) or 1
     ranked = scores[tokens].astype(np.float64)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from atom_fast._base.bitmask import WORD
 from atom_fast._base.errors import Status
-from atom_fast._contract.params import NUCLEUS_SLACK, SamplingParams
-from atom_fast.reference import noise
+from atom_fast._contract.packing import NUCLEUS_SLACK
+from atom_fast._contract.params import SamplingParams
+from atom_fast.reference import dry, noise, thinking
 
 
 class RowFailure(ValueError):
@@ -28,15 +29,21 @@ def probabilities(
 ) -> NDArray[np.float64]:
     """The distribution that the row draws from. Raises RowFailure if there is none."""
     result = np.zeros(len(logits))
-    forced = dict(params.forced)
-    if step in forced:
-        result[forced[step]] = 1
+    if (forced := forced_token(params, history, step)) is not None:
+        result[forced] = 1
         return result
 
     scores = masked_scores(logits, params, history, step, bitmask)
     tokens, weights = kept_tokens(scores, params)
+    if uses_xtc(params):
+        weights = np.exp(xtc_logprobs(scores[tokens], params))
     result[tokens] = weights / weights.sum()
     return result
+
+
+def forced_token(params: SamplingParams, history: Sequence[int], step: int) -> int | None:
+    forced = dict(params.forced)
+    return forced[step] if step in forced else thinking.closing_token(params, list(history), step)
 
 
 def masked_scores(
@@ -59,7 +66,7 @@ def masked_scores(
 def penalized_scores(
     logits: NDArray[np.float32], params: SamplingParams, history: Sequence[int], step: int = 0
 ) -> NDArray[np.float32]:
-    """The bias, then the penalties: each a single float32 operation."""
+    """The bias, the penalties and DRY: each a single float32 operation."""
     scores = logits.astype(np.float32)
     repetition = np.float32(params.repetition_penalty)
     seen = history[-params.penalty_window :] if params.penalty_window else history
@@ -73,6 +80,8 @@ def penalized_scores(
         for token, count in counts.items():
             scores[token] -= np.float32(params.frequency_penalty) * np.float32(count)
             scores[token] -= np.float32(params.presence_penalty)
+        for token, loss in dry.losses(params, list(history)).items():
+            scores[token] -= loss
     return scores
 
 
@@ -111,13 +120,16 @@ def allowed_tokens(
 def kept_tokens(
     scores: NDArray[np.float32], params: SamplingParams
 ) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The tokens left by top-k, top-p and min-p, best first, and their weights."""
+    """The tokens left by the filters, best first, and their weights before XTC."""
     temperature, top_p, min_p = (
         float(np.float32(value)) for value in (params.temperature, params.top_p, params.min_p)
     )
     tokens = np.argsort(-scores, kind="stable")[: np.count_nonzero(scores > -np.inf)]
     if temperature == 0:
         return tokens[:1], np.ones(1)
+    if sigmas := float(np.float32(params.top_n_sigma)):
+        allowed = scores[tokens].astype(np.float64)
+        tokens = tokens[allowed >= allowed[0] - sigmas * allowed.std()]
     if params.top_k > 0:
         tokens = tokens[: params.top_k]
 
@@ -132,6 +144,31 @@ def kept_tokens(
         mass = np.cumsum(np.exp((judged - ranked[0]) / judging_temperature))
         count = min(count, int(np.argmax(mass >= top_p * NUCLEUS_SLACK * mass[-1])) + 1)
     return tokens[:count], np.exp((ranked[:count] - ranked[0]) / temperature)
+
+
+def uses_xtc(params: SamplingParams) -> bool:
+    return bool(np.float32(params.xtc_probability) > 0)
+
+
+@np.errstate(divide="ignore")
+def xtc_logprobs(kept: NDArray[np.float32], params: SamplingParams) -> NDArray[np.float64]:
+    """For the kept scores, best first: a mixture of them all, and of all but the top choices."""
+    temperature, chance, threshold = (
+        float(np.float32(value))
+        for value in (params.temperature, params.xtc_probability, params.xtc_threshold)
+    )
+    ranked = kept.astype(np.float64)
+    judged = np.exp(_log_softmax(ranked, 1 if params.dialect == "llama.cpp" else temperature))
+    top_choices = max(int(np.sum(judged >= threshold * NUCLEUS_SLACK)) - 1, 0)
+    without = np.full(len(ranked), -np.inf)
+    without[top_choices:] = _log_softmax(ranked[top_choices:], temperature)
+    with_all = _log_softmax(ranked, temperature)
+    return np.asarray(np.logaddexp(np.log(1 - chance) + with_all, np.log(chance) + without))
+
+
+def _log_softmax(ranked: NDArray[np.float64], temperature: float) -> NDArray[np.float64]:
+    gaps = (ranked - ranked[0]) / temperature
+    return np.asarray(gaps - math.log(np.exp(gaps).sum()))
 
 
 def draw(distribution: NDArray[np.float64], seed: int, stream: int, step: int) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from atom_fast._base.arguments import integer, iterable, known_length
 from atom_fast._base.tensors import check_tensor
-from atom_fast._contract.params import MAX_HISTORY
+from atom_fast._contract.checks import MAX_HISTORY
 
 NO_TOKENS = np.zeros(0, np.int32)
 

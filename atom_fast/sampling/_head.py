@@ -11,7 +11,7 @@ from atom_fast._adapters.writes import Typed, typed
 from atom_fast._base.arguments import integer, real
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
-from atom_fast._contract.params import MAX_VOCAB, float32
+from atom_fast._contract.checks import MAX_VOCAB, float32
 from atom_fast.sampling._compile import outside_graphs
 from atom_fast.sampling._head_table import HeadTable
 

@@ -9,7 +9,7 @@ import torch
 from atom_fast._base.errors import Status
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast._base.utf8 import unfinished_character
-from atom_fast._contract.params import is_greedy
+from atom_fast._contract.packing import is_greedy
 from atom_fast._native import PacketDrawer
 from atom_fast.sampling._errors import SamplingError
 from atom_fast.sampling._packet_settings import BYTES, Settings

@@ -11,8 +11,9 @@ from atom_fast._base import utf8
 from atom_fast._base.arguments import integer, non_negative, optional_flag
 from atom_fast._base.bitmask import unpack_bits
 from atom_fast._base.tensors import LOGIT_TYPES
+from atom_fast._contract.checks import float32
 from atom_fast._contract.layout import pack
-from atom_fast._contract.params import DECLARATIONS, SamplingParams, checked_params, float32
+from atom_fast._contract.params import DECLARATIONS, SamplingParams, checked_params
 
 BYTES = 256
 MAX_SPAN_BYTES = 4096

@@ -9,7 +9,7 @@ import torch
 from atom_fast._base.arguments import integer
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
-from atom_fast._contract.params import MAX_VOCAB
+from atom_fast._contract.checks import MAX_VOCAB
 from atom_fast._contract.request import (
     MAX_DRAFTS,
     MAX_TOP,

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from atom_fast import _native
 from atom_fast._base.bitmask import words_for
 from atom_fast._base.errors import Status
+from atom_fast._contract.checks import MAX_HISTORY
 from atom_fast._contract.layout import FIELD, HEADER, PackedParams, pack
-from atom_fast._contract.params import MAX_HISTORY, SamplingParams
+from atom_fast._contract.params import SamplingParams
 from atom_fast.sampling._rows import RowValues
 
 # Room kept free where none was reserved. A GPU keeps more: a graph may be captured at any time.
@@ -236,7 +237,7 @@ class RowState:
             raise ValueError(f"history has {history} tokens, but max_history is {limit}")
         if self.max_entries is not None and entries > self.max_entries:
             raise ValueError(
-                f"params need {entries} entries for logit_bias, forced, stop_tokens and bad_words, "
+                f"params need {entries} entries for the ids that they list, "
                 f"but max_entries is {self.max_entries}"
             )
         if self.max_history is None and history + self._spare > self.history_capacity:

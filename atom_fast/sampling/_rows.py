@@ -16,7 +16,7 @@ MAX_ROWS = 1 << 20
 MAX_STREAM = (1 << 31) - 1  # One word of the generator's counter, which the kernels read as int32.
 
 # Each has parameters that the one before lacks, and those take their defaults.
-_VERSIONS = ("sampler-v1", "sampler-v2")
+_VERSIONS = ("sampler-v1", "sampler-v2", "sampler-v3")
 
 
 class RowValues(NamedTuple):

@@ -8,7 +8,9 @@ import torch
 
 from atom_fast._base.arguments import check_size, counts, integer, one_per_row, optional_flag
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
-from atom_fast._contract.params import MAX_HISTORY, MAX_VOCAB, SamplingParams, is_greedy
+from atom_fast._contract.checks import MAX_HISTORY, MAX_VOCAB
+from atom_fast._contract.packing import is_greedy
+from atom_fast._contract.params import SamplingParams
 from atom_fast.sampling._arguments import token_ids
 from atom_fast.sampling._compile import outside_graphs
 from atom_fast.sampling._rows import new_rows
@@ -55,6 +57,8 @@ def sample(
             "the vllm dialect's bad words and its frequency and presence penalties need step, "
             "which says how many of the history's last tokens they see"
         )
+    if step is None and history is not None and any(_thinks_from_start(row.params) for row in rows):
+        raise ValueError("a thinking_budget with no thinking_start needs step, which it counts")
     steps = counts("step", 0 if step is None else step, count)
     histories = _histories(history, count)
     rows = [
@@ -74,6 +78,10 @@ def _counts_by_step(params: SamplingParams) -> bool:
     has_words = any(len(word) > 1 for word in params.bad_words)
     has_counts = bool(params.frequency_penalty or params.presence_penalty)
     return params.dialect == "vllm" and (has_words or has_counts)
+
+
+def _thinks_from_start(params: SamplingParams) -> bool:
+    return params.thinking_budget is not None and not params.thinking_start
 
 
 def _histories(history: Any, rows: int) -> list[Any]:

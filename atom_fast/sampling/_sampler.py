@@ -18,9 +18,10 @@ from atom_fast._base.arguments import (
 )
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import resolve_device
+from atom_fast._contract.checks import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB
 from atom_fast._contract.layout import pack
-from atom_fast._contract.params import MAX_ENTRIES, MAX_HISTORY, MAX_VOCAB, checked_params
 from atom_fast._contract.params import SamplingParams as SamplingParams
+from atom_fast._contract.params import checked_params
 from atom_fast._contract.request import PEEK, PROBABILITIES, VERIFY, Report, Request
 from atom_fast.kernels.backends import choose_backend
 from atom_fast.sampling._alarm import Alarm
@@ -62,8 +63,8 @@ class Sampler(PickledByName):
             True, except on a GPU, where that would wait: there a later call raises it.
         fill_token: what a failed or skipped row gives.
         max_history: room for a row's history, in tokens. None grows until a graph is captured.
-        max_entries: likewise for the ids in a row's `logit_bias`, `forced`, `stop_tokens` and
-            `bad_words` together.
+        max_entries: likewise for the ids in a row's `logit_bias`, `forced`, `stop_tokens`,
+            `bad_words`, `dry_breakers` and thinking tags together.
     """
 
     @outside_graphs

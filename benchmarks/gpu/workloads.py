@@ -39,6 +39,11 @@ RECIPES = {
     "top-p 0.1": _seeded(top_p=0.1),
     "min-p 0.05": _seeded(min_p=0.05),
     "top-k 100, min-p 0.05": _seeded(top_k=100, min_p=0.05),
+    "DRY, top-k 50": _seeded(dry_multiplier=0.8, dry_allowed_length=1, dry_breakers=[7], top_k=50),
+    "top-n-sigma 1.5": _seeded(top_n_sigma=1.5),
+    "min-p 0.02, XTC": _seeded(min_p=0.02, xtc_probability=0.5, dialect="llama.cpp"),
+    "XTC alone": _seeded(xtc_probability=1, xtc_threshold=0.01),
+    "thinking budget, top-k 50": _seeded(thinking_budget=2, thinking_end=[3, 4], top_k=50),
     "bitmask, penalties, bans, top-p 0.8, min-p 0.001": _seeded(
         frequency_penalty=0.5, logit_bias={5: 3.0}, no_repeat_ngram=2, top_p=0.8, min_p=0.001
     ),

@@ -13,6 +13,7 @@ namespace {
 #include "sampling/scores.inl"
 #include "sampling/weights.inl"
 #include "sampling/select.inl"
+#include "sampling/sigma.inl"
 #include "sampling/filters.inl"
 #include "sampling/noise.inl"
 #include "sampling/draw.inl"

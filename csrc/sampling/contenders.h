@@ -1,10 +1,10 @@
 // Which tokens of a row need exact logits, when it starts with upper bounds on them.
 //
-// Biases and penalties are monotone, so the score of a bound is a bound on the score. The exact
-// tokens give a floor: their k-th best score, or min-p's share of their best. A token whose bound
-// scores below the floor is cut by the filter whatever its logit is, so once no other is left, a
-// step on the mixed row draws what it would on the exact one. A row with a stage that has not
-// declared `keeps_bound` has no floor: see atom_fast/_contract/declarations.py.
+// Biases, penalties and DRY are monotone, so the score of a bound is a bound on the score. The
+// exact tokens give a floor: their k-th best score, or min-p's share of their best. A token whose
+// bound scores below the floor is cut by the filter whatever its logit is, so once no other is
+// left, a step on the mixed row draws what it would on the exact one. A row with a stage that has
+// not declared `keeps_bound` has no floor: see atom_fast/_contract/declarations.py.
 #pragma once
 
 #include <cmath>

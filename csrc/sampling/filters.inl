@@ -105,12 +105,16 @@ inline Cut cut_at(Edge edge, const Scores& scores, Words& words) {
   return {edge.score};
 }
 
-inline Edge top_k_edge(const Header& header, float min_p_floor, const Scores& scores,
+// No kept score lies below `last`. Top-p takes its share of what reaches `first`.
+struct Floors {
+  float first, last;
+};
+
+inline Edge top_k_edge(const Header& header, Floors floors, const Scores& scores,
                        const Weigher& weigher, Words& words, Workspace& workspace) {
   const std::size_t k = header.top_k;
   float* const candidates = workspace.candidates.data();
-  float floor = top_k_floor(words, k, workspace);
-  if (header.min_p_first) floor = std::max(floor, min_p_floor);
+  const float floor = std::max(top_k_floor(words, k, workspace), floors.first);
   std::size_t count = collect(scores, words, floor, k, candidates);
   const Edge edge = find_edge(candidates, count, k, Counter{}, workspace);
   if (header.nucleus >= 1) return edge;
@@ -119,18 +123,17 @@ inline Edge top_k_edge(const Header& header, float min_p_floor, const Scores& sc
   return find_edge(candidates, count, goal, weigher, workspace);
 }
 
-inline Edge top_p_edge(const Header& header, float min_p_floor, const Scores& scores,
+inline Edge top_p_edge(const Header& header, Floors floors, const Scores& scores,
                        const Weigher& weigher, Words& words, Workspace& workspace) {
   float *const masses = workspace.per_word.data(), *const candidates = workspace.candidates.data();
   const double nucleus = header.nucleus;
-  const bool after_min_p = header.min_p_first && min_p_floor > kLowest;
-  words.drop_below(after_min_p ? min_p_floor : kLowest);
-  const double total = after_min_p
-                           ? weigh_words<true>(scores, words, weigher, {min_p_floor}, masses)
+  words.drop_below(floors.first);
+  const double total = floors.first > kLowest
+                           ? weigh_words<true>(scores, words, weigher, {floors.first}, masses)
                            : weigh_words<false>(scores, words, weigher, {}, masses);
   const float floor = top_p_floor(masses, words.count, (1 - nucleus) * total, weigher);
   const std::size_t count =
-      collect(scores, words, std::max(floor, min_p_floor), SIZE_MAX, candidates);
+      collect(scores, words, std::max(floor, floors.last), SIZE_MAX, candidates);
   return find_edge(candidates, count, nucleus * total, weigher, workspace);
 }
 
@@ -139,13 +142,18 @@ inline Cut apply_filters(const Header& header, const Scores& scores, float best,
                          Workspace& workspace) {
   if (header.top_k == 1) return cut_at({best, 1}, scores, words);
   const float min_p_floor = round_up(best + header.min_gap);
+  Floors floors{header.min_p_first ? min_p_floor : kLowest, min_p_floor};
+  if (header.top_n_sigma > 0) {
+    const float floor = round_up(sigma_floor(header.top_n_sigma, scores, words, best));
+    floors = {std::max(floors.first, floor), std::max(floors.last, floor)};
+  }
   if (header.top_k > 0 || header.nucleus < 1) {
     const Weigher weigher(best, header.nucleus_scale);
     const Edge edge = header.top_k > 0
-                          ? top_k_edge(header, min_p_floor, scores, weigher, words, workspace)
-                          : top_p_edge(header, min_p_floor, scores, weigher, words, workspace);
-    if (edge.score >= min_p_floor) return cut_at(edge, scores, words);
+                          ? top_k_edge(header, floors, scores, weigher, words, workspace)
+                          : top_p_edge(header, floors, scores, weigher, words, workspace);
+    if (edge.score >= floors.last) return cut_at(edge, scores, words);
   }
-  words.drop_below(min_p_floor);
-  return {min_p_floor};
+  words.drop_below(floors.last);
+  return {floors.last};
 }

@@ -34,6 +34,7 @@ void HistoryIndex::catch_up(const RowView& row, std::size_t unchanged, Workspace
   const std::size_t kept = std::min({unchanged, tokens.size(), row.history.size});
   for (Tally* tally : {&counted, &seen, &banned}) tally->cut(tokens, kept);
   ngrams.cut(tokens, kept);
+  thought.cut(kept);
 
   tokens.resize(row.history.size);
   for (std::size_t at = kept; at < tokens.size(); ++at) {
@@ -46,11 +47,12 @@ void HistoryIndex::catch_up(const RowView& row, std::size_t unchanged, Workspace
   seen.cover(tokens, reach.seen, row.vocab_size, workspace);
   banned.cover(tokens, reach.banned, row.vocab_size, workspace);
   ngrams.cover(tokens, reach.ngram);
+  thought.cover(row);
 }
 
 IndexLease::IndexLease(const RowView& row, Workspace& workspace) {
   if (!row.index || row.history.size < kWorthAnIndex) return;
-  if (!Reach(row).any() || !row.index->claim()) return;
+  if (!(Reach(row).any() || row.end_tag.size) || !row.index->claim()) return;
   slot_ = row.index;
   if (!std::exchange(slot_->stepped, true)) return;
   try {
@@ -67,7 +69,7 @@ std::size_t work_of_history(const RowView& row) {
   // The second is a guess at the distinct tokens.
   const std::size_t penalized = std::min(row.penalized().size, unread + row.vocab_size / 16);
   const std::size_t searched = row.header.no_repeat_ngram ? unread : 0;
-  return 32 * penalized + 4 * searched;
+  return 32 * penalized + 4 * searched + row.history.last(row.header.dry_window).size;
 }
 
 }  // namespace atom_fast::sampling

@@ -12,6 +12,7 @@
 #include "sampling/ngrams.h"
 #include "sampling/rows.h"
 #include "sampling/tally.h"
+#include "sampling/thinking.h"
 #include "sampling/workspace.h"
 
 namespace atom_fast::sampling {
@@ -26,6 +27,7 @@ struct HistoryIndex {
   Tally seen;     // those that the repetition penalty sees, where they are more
   Tally banned;
   Ngrams ngrams;
+  Thought thought;
 };
 
 // A row's index. Only `unchanged` may be touched without a claim, and nobody waits for one.

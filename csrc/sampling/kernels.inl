@@ -2,7 +2,8 @@
 //
 // A single pass over the logits finds the best score in each word of 32 tokens. Those maxima bound
 // all that follows, so top-k, min-p and the draw revisit only a few words. Only a sum over the
-// whole row takes a second pass: for top-p without top-k, or unfiltered log-probabilities.
+// whole row takes a second pass: for top-p without top-k, top-n-sigma or unfiltered
+// log-probabilities.
 
 namespace {
 
@@ -11,10 +12,13 @@ namespace {
 #include "simd/compress.inl"
 #include "simd/total.inl"
 #include "sampling/scores.inl"
+#include "sampling/dry.inl"
 #include "sampling/tallies.inl"
 #include "sampling/weights.inl"
 #include "sampling/select.inl"
+#include "sampling/sigma.inl"
 #include "sampling/filters.inl"
+#include "sampling/xtc.inl"
 #include "sampling/noise.inl"
 #include "sampling/draw.inl"
 #include "sampling/report.inl"
@@ -46,8 +50,12 @@ Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace
   const bool reports_logits = wanted.report && wanted.report->mode != Mode::kProcessed;
   const Words all_words = reports_logits ? set_aside(words, workspace) : Words{};
 
-  const Weigher weigher(best, row.header.scale);
-  const Cut cut = apply_filters(row.header, scores, best, words, workspace);
+  Weigher weigher(best, row.header.scale);
+  Cut cut = apply_filters(row.header, scores, best, words, workspace);
+  if (row.header.xtc_probability > 0) {
+    weigher = Weigher(reweight(row.header, scores, words, best, cut, workspace), 1);
+    cut = {kLowest};
+  }
   // Only logits that change under the step can leave no word.
   if (!words.count) return Status::kNoAllowedToken;
 

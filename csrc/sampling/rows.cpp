@@ -25,6 +25,9 @@ RowView::RowView(const Tables& tables, std::size_t row)
   forced = take_until(header.forced_end);
   stops = take_until(header.stop_end);
   bad_words = take_until(header.bad_words_end);
+  start_tag = take_until(header.start_tag_end);
+  end_tag = take_until(header.end_tag_end);
+  breakers = take_until(header.breakers_end);
 }
 
 }  // namespace atom_fast::sampling

@@ -21,32 +21,44 @@ enum class Status : std::int32_t {
   kBadSlot = 6,
 };
 
-#define ATOM_FAST_HEADER_FIELDS(FIELD)  \
-  FIELD(std::int64_t, length)           \
-  FIELD(std::int64_t, step)             \
-  FIELD(std::uint64_t, seed)            \
-  FIELD(std::int64_t, stream)           \
-  FIELD(std::int64_t, has_permitted)    \
-  FIELD(std::int64_t, needs_all_logits) \
-  FIELD(double, repetition_penalty)     \
-  FIELD(double, frequency_penalty)      \
-  FIELD(double, presence_penalty)       \
-  FIELD(std::int64_t, penalty_window)   \
-  FIELD(std::int64_t, ban_window)       \
-  FIELD(std::int64_t, no_repeat_ngram)  \
-  FIELD(std::int64_t, longest_bad_word) \
-  FIELD(std::int64_t, min_tokens)       \
-  FIELD(double, scale)                  \
-  FIELD(std::int64_t, top_k)            \
-  FIELD(double, nucleus)                \
-  FIELD(double, min_gap)                \
-  FIELD(std::int64_t, sees_new_only)    \
-  FIELD(std::int64_t, min_p_first)      \
-  FIELD(double, nucleus_scale)          \
-  FIELD(std::int64_t, bias_end)         \
-  FIELD(std::int64_t, forced_end)       \
-  FIELD(std::int64_t, stop_end)         \
-  FIELD(std::int64_t, bad_words_end)
+#define ATOM_FAST_HEADER_FIELDS(FIELD)    \
+  FIELD(std::int64_t, length)             \
+  FIELD(std::int64_t, step)               \
+  FIELD(std::uint64_t, seed)              \
+  FIELD(std::int64_t, stream)             \
+  FIELD(std::int64_t, has_permitted)      \
+  FIELD(std::int64_t, needs_all_logits)   \
+  FIELD(std::int64_t, thinking_budget)    \
+  FIELD(double, repetition_penalty)       \
+  FIELD(double, frequency_penalty)        \
+  FIELD(double, presence_penalty)         \
+  FIELD(std::int64_t, penalty_window)     \
+  FIELD(double, dry_multiplier)           \
+  FIELD(double, dry_base)                 \
+  FIELD(std::int64_t, dry_longest)        \
+  FIELD(std::int64_t, dry_allowed_length) \
+  FIELD(std::int64_t, dry_window)         \
+  FIELD(std::int64_t, ban_window)         \
+  FIELD(std::int64_t, no_repeat_ngram)    \
+  FIELD(std::int64_t, longest_bad_word)   \
+  FIELD(std::int64_t, min_tokens)         \
+  FIELD(double, top_n_sigma)              \
+  FIELD(double, scale)                    \
+  FIELD(std::int64_t, top_k)              \
+  FIELD(double, nucleus)                  \
+  FIELD(double, min_gap)                  \
+  FIELD(double, xtc_probability)          \
+  FIELD(double, xtc_threshold)            \
+  FIELD(std::int64_t, sees_new_only)      \
+  FIELD(std::int64_t, min_p_first)        \
+  FIELD(double, nucleus_scale)            \
+  FIELD(std::int64_t, bias_end)           \
+  FIELD(std::int64_t, forced_end)         \
+  FIELD(std::int64_t, stop_end)           \
+  FIELD(std::int64_t, bad_words_end)      \
+  FIELD(std::int64_t, start_tag_end)      \
+  FIELD(std::int64_t, end_tag_end)        \
+  FIELD(std::int64_t, breakers_end)
 
 struct Header {
 #define ATOM_FAST_MEMBER(Type, name) Type name;
@@ -112,7 +124,7 @@ struct RowView {
   std::size_t vocab_size;
   const std::uint32_t* permitted;
   Run<std::int32_t> history;
-  Run<Entry> bias, forced, stops, bad_words;
+  Run<Entry> bias, forced, stops, bad_words, start_tag, end_tag, breakers;
   IndexSlot* index;  // or null
 };
 

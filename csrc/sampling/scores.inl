@@ -8,6 +8,7 @@ struct Word {
   Floats parts[kParts];
 
   float at(int place) const { return parts[place / kLanes][place % kLanes]; }
+  float best() const { return fold_lanes(fold_vectors<kParts>(parts, Largest{}), Largest{}); }
 };
 
 // Ranking is by score and then by id, so what any filter keeps is told by its last token.

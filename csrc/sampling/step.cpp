@@ -74,10 +74,19 @@ std::optional<std::int32_t> forced_token(const RowView& row) {
   return found->value;
 }
 
+std::optional<std::int32_t> closing_token(const RowView& row, const HistoryIndex* index) {
+  if (!row.end_tag.size) return std::nullopt;
+  Thought thought = index ? index->thought : Thought();
+  thought.cover(row);
+  return thought.closing_token(row);
+}
+
 // Changes nothing in the row.
 Status draw(const RowView& row, const Request& request, Position at, Workspace& workspace,
             Wanted wanted) {
-  if (const auto token = forced_token(row)) {
+  const IndexLease lease(row, workspace);
+  std::optional<std::int32_t> token = forced_token(row);
+  if (token || (token = closing_token(row, lease.get()))) {
     if (!row.has_token(*token)) return Status::kBadToken;
     if (wanted.token) *wanted.token = *token;
     if (wanted.logprob) *wanted.logprob = 0;
@@ -91,7 +100,6 @@ Status draw(const RowView& row, const Request& request, Position at, Workspace& 
     }
     return Status::kOk;
   }
-  const IndexLease lease(row, workspace);
   mark_allowed(row, lease.get(), bitmask_of(request, at.index, at.place), workspace);
   mark_edited(row, lease.get(), workspace);
   return active_kernel()(row, logits_of(row, request, at, workspace), workspace, wanted);

@@ -114,7 +114,9 @@ inline bool score_tally(const Header& header, const Logits& logits, const Tallie
 //
 // A tally writes the adjustments of all its tokens, also of those that a later part scores.
 inline bool score_all_edited(const RowView& row, const Logits& logits, Workspace& workspace) {
-  return score_tally(row.header, logits, workspace.seen, false, workspace) &&
-         score_tally(row.header, logits, workspace.counted, true, workspace) &&
-         score_edited(row, logits, workspace);
+  const bool are_numbers = score_tally(row.header, logits, workspace.seen, false, workspace) &&
+                           score_tally(row.header, logits, workspace.counted, true, workspace) &&
+                           score_edited(row, logits, workspace);
+  if (are_numbers) lower_repeats(row, logits, workspace);
+  return are_numbers;
 }

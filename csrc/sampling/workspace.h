@@ -57,6 +57,15 @@ struct Workspace {
   std::size_t edited_count = 0;
   std::vector<std::int32_t> opening, borders;  // of an n-gram
 
+  // DRY: the tokens that would extend a repeat, each one's place in that list, and the lengths of
+  // matches by distance.
+  struct Repeat {
+    std::uint32_t token, length;
+  };
+  std::vector<Repeat> repeats;
+  Scratch<std::uint32_t> repeat_places{tokens};
+  std::vector<std::uint32_t> match_lengths;
+
   // The words still in play, in order, with each one's best score.
   Scratch<std::int32_t> word_ids{words};
   Scratch<float> word_maxima{words};

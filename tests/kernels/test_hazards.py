@@ -19,6 +19,19 @@ from tests.sampling.helpers import scrambled
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's accesses show")
 
+FURTHER = Params(
+    thinking_budget=99,
+    thinking_start=[64],
+    thinking_end=[1, 2],
+    dry_multiplier=0.01,
+    dry_base=1.1,
+    dry_breakers=[HISTORY[2], 5],
+    top_n_sigma=0.1,
+    xtc_probability=0.5,
+    xtc_threshold=0.018,
+    seed=5,
+)
+
 
 @functools.cache
 def busy_batch():
@@ -45,7 +58,10 @@ def busy_batch():
             rows.step_with_logprobs(logits[:1], slots=slots[:1], top=30)
         with recorded() as dialect:
             rows.step(logits[:1], slots=slots[6:], logprobs_out=torch.zeros(1))
-    return shares, step, report, dialect
+        rows.reset(0, FURTHER, history=[*HISTORY, *HISTORY[:9], *HISTORY[5:9]])
+        with recorded() as further:
+            rows.step_with_logprobs(logits[:1], slots=slots[2:3], top=3, mode="processed")
+    return shares, step, report, dialect, further
 
 
 def test_a_batch_has_no_hazard_and_removing_any_barrier_makes_one():

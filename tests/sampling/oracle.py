@@ -68,7 +68,14 @@ class Case:
         """The reference's, with top-p's edge moved toward `count` tokens as far as is allowed."""
         exact = self.distribution()
         top_p = float(np.float32(self.params.top_p))
-        if top_p == 1 or count == np.count_nonzero(exact) or self.step in dict(self.params.forced):
+        is_forced = reference.forced_token(self.params, self.history, self.step) is not None
+        # With XTC no edge is allowed to move, as the rest would be reweighted.
+        if (
+            top_p == 1
+            or count == np.count_nonzero(exact)
+            or is_forced
+            or self.params.xtc_probability
+        ):
             return exact
         before = self._before_top_p()
         scores = reference.penalized_scores(self.logits, self.params, self.history, self.step)

@@ -8,7 +8,7 @@ import torch
 
 from atom_fast import SamplingParams as Params
 from atom_fast._base.bitmask import words_for
-from atom_fast._contract.params import DIALECTS
+from atom_fast._contract.checks import DIALECTS
 from tests.sampling.helpers import DTYPES, INF, NAN, decode, saved, scrambled
 from tests.sampling.oracle import Case, sampler_for
 
@@ -52,8 +52,30 @@ def random_params(rng, size, likely):
         "forced": lambda: {rng.integers(12): rng.integers(size)},
         "dialect": lambda: rng.choice(["vllm", "llama.cpp"]),
     }
+    further = [
+        lambda: {
+            "dry_multiplier": rng.choice([0.8, rng.uniform(0, 3)]),
+            "dry_base": rng.choice([1, 1.75, 1e9, rng.uniform(1, 3)]),
+            "dry_allowed_length": rng.integers(5),
+            "dry_window": rng.choice([0, 0, 3, 40]),
+            "dry_breakers": some(2)[1:],
+        },
+        lambda: {"top_n_sigma": rng.choice([0.3, 1.1, rng.uniform(0, 5)])},
+        lambda: {
+            "xtc_probability": rng.choice([1, 0.5, rng.random()]),
+            "xtc_threshold": rng.choice([0.01, 0.1, rng.uniform(0.01, 0.5)]),
+            "temperature": rng.choice([0.05, 0.7, 1, 20]),
+        },
+        lambda: {
+            "thinking_budget": rng.integers(8),
+            "thinking_start": some(3)[1:],
+            "thinking_end": some(3),
+        },
+    ]
     share = rng.choice([0.15, 0.4, 0.8])
     fields = {name: choose() for name, choose in choices.items() if rng.random() < share}
+    for choose in further:
+        fields |= choose() if rng.random() < share / 2 else {}
     return Params(seed=rng.integers(2**64, dtype=np.uint64), **fields)
 
 

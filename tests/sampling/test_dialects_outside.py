@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from atom_fast import SamplingParams as Params
-from tests.sampling.helpers import INF, REFERENCE, assert_distribution, scrambled
+from atom_fast._adapters import hub, stage_texts
+from tests.sampling.helpers import INF, REFERENCE, Backend, assert_distribution, scrambled
 
 SIZE = 300
 LOGITS = scrambled(1, SIZE)[0]
@@ -90,6 +91,66 @@ def test_llama_cpp_against_the_library(backend, fields, differs):
         pytest.skip(str(error))
     assert is_like_the_default(params) != differs
     assert_distribution(ours(backend, params), chain.probabilities(chain.candidates(LOGITS)))
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    """The tokenizer, and llama.cpp's copy of it."""
+    peers = pytest.importorskip("benchmarks.peers")
+    try:
+        peers.LlamaChain(Params(), 1, [])
+    except peers.PeerUnavailable as error:
+        pytest.skip(str(error))
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(hub.MODEL)
+    return tokenizer, peers.llama_vocabulary(tokenizer, tmp_path_factory.mktemp("llama") / "gguf")
+
+
+LOOP = 'He said: "the night ferry is late, so late."\n*The* night ferry is here. ' * 2 + "He said:"
+
+
+@pytest.mark.parametrize("breakers", [stage_texts.USUAL_BREAKERS, ("e", " "), ()], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {
+            "dry_allowed_length": 1,
+            "dry_penalty_last_n": 30,
+            "repeat_penalty": 1.1,
+            "repeat_last_n": 9,
+        },
+        {"dry_allowed_length": 0, "dry_base": 1.1, "top_n_sigma": 1.5},
+        {"top_n_sigma": 2.5, "top_k": 40, "top_p": 0.95, "min_p": 0.02, "temperature": 1.5}
+        | {"xtc_probability": 1, "xtc_threshold": 0.04},
+    ],
+    ids=str,
+)
+def test_llama_cpp_further_stages(gpt2, breakers, fields):
+    """After each token of a text that loops, with a third of the vocabulary masked."""
+    from benchmarks.peers import LlamaChain
+
+    tokenizer, vocabulary = gpt2
+    request = {"dry_multiplier": 0.8, "dry_sequence_breakers": breakers, **fields}
+    params = Params.from_openai(request, tokenizer, dialect="llama.cpp")
+    ids, size, backend = tokenizer.encode(LOOP), len(tokenizer), Backend("cpu", "cpu")
+    logits = scrambled(1, size)[0] / 2
+    logits[-size // 3 :] = -INF
+    logits[ids] += 8
+    for end in range(3, len(ids) + 1):
+        chain = LlamaChain(params, size, ids[:end], vocabulary, breakers)
+        found = backend.probabilities(logits, params, history=ids[:end])
+        expected = chain.probabilities(chain.candidates(logits))
+        # llama.cpp sums in float32, which may move the floor of top-n-sigma past a light token.
+        assert abs(found - expected.numpy()).sum() < 1e-4
+
+
+def test_llama_cpps_coin_gives_our_mixture(gpt2):
+    from benchmarks.peers import LlamaChain
+
+    params = Params(top_k=5, xtc_probability=0.3, temperature=0.7, dialect="llama.cpp")
+    chain = LlamaChain(params, SIZE, [])
+    mean = sum(chain.probabilities(chain.candidates(LOGITS)) for _ in range(4000)) / 4000
+    assert ours(REFERENCE, params) == pytest.approx(mean.numpy(), abs=0.02)
 
 
 def test_sample_needs_step_to_tell_vllms_prompt_from_its_output(backend):

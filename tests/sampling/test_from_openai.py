@@ -2,8 +2,11 @@ import dataclasses
 import json
 
 import pytest
+import transformers
 
+from atom_fast import AtomTokenizer
 from atom_fast import SamplingParams as Params
+from atom_fast._adapters import hub
 from tests.sampling.helpers import INF
 
 
@@ -61,6 +64,30 @@ def test_features_that_are_switched_off_pass():
         ({"top_p": 0, "top_k": 5}, {"top_k": 1}),
         ({"logit_bias": [[3, -INF], ["4", 1]]}, {"logit_bias": {3: -INF, 4: 1}}),
         ({"bad_words": [[1, 2]]}, {"bad_words": [[1, 2]]}),
+        (
+            {"min_keep": 1, "watermarking": False, "top_n_sigma": -1, "thinking_token_budget": -1},
+            {},
+        ),
+        (
+            {
+                "dry_multiplier": 0,
+                "dry_penalty_last_n": -1,
+                "repeat_last_n": -1,
+                "xtc_threshold": 0,
+            },
+            {},
+        ),
+        (
+            {"repeat_penalty": 1.1, "repeat_last_n": 64},
+            {"repetition_penalty": 1.1, "penalty_window": 64},
+        ),
+        ({"repeat_penalty": 1.1, "presence_penalty": 1, "repeat_last_n": 0}, {}),
+        ({"dry_multiplier": 1, "dry_base": 2, "dry_penalty_last_n": 0}, {}),
+        (
+            {"dry_multiplier": 1, "dry_sequence_breakers": []},
+            {"dry_multiplier": 1, "dry_breakers": None},
+        ),
+        ({"thinking_token_budget": 0}, {"thinking_budget": 0}),
         ({"top_k": 2, "extra_body": {"top_k": 3, "min_p": None}}, {"top_k": 3}),
     ],
     ids=str,
@@ -86,7 +113,12 @@ def test_spellings(given, expected):
         "mirostat": [2],
         "typical_p": [0.9, "1"],
         "logits_processors": [["a.B"]],
-        "repeat_penalty": [1.1],
+        "repeat_penalty": [0, True],
+        "watermarking": [True],
+        "min_keep": [2],
+        "temperature_last": [True],
+        "dry_multiplier": [-1, True],
+        "thinking_token_budget": [-2, 1.5, True],
         "do_sample": [False],
         "dialect": ["llama.cpp"],
     }.items(),
@@ -103,8 +135,8 @@ def test_a_ban_in_llama_cpps_style_is_not_read_as_no_bias():
 
 
 def test_one_refusal_names_every_field():
-    request = {"top_a": 0.2, "presence_penalty": 1, "repeat_last_n": 64, "extra_body": {"tfs": 0.5}}
-    with pytest.raises(ValueError, match=r"top_a=0\.2, tfs=0\.5, repeat_last_n=64, which"):
+    request = {"top_a": 0.2, "presence_penalty": 1, "rep_pen_range": 64, "extra_body": {"tfs": 0.5}}
+    with pytest.raises(ValueError, match=r"top_a=0\.2, tfs=0\.5, rep_pen_range=64, which"):
         Params.from_openai(request)
 
 
@@ -149,3 +181,78 @@ def test_other_fields_of_real_apis_pass():
     request |= {"metadata": {"seed": "7"}, "chat_template_kwargs": {"temperature": 1}}
     request |= {"guided_json": {"properties": {"temperature": {}}}, "options": {"seed": None}}
     assert Params.from_openai(request) == vllm()
+
+
+PRESET = {
+    "samplers": [
+        "penalties",
+        "dry",
+        "top_n_sigma",
+        "top_k",
+        "typ_p",
+        "top_p",
+        "min_p",
+        "xtc",
+        "temperature",
+    ],
+    **{"temperature": 0.8, "min_p": 0.02, "top_k": 0, "top_n_sigma": 2, "min_keep": 1},
+    **{"dry_multiplier": 0.8, "dry_base": 1.5, "dry_allowed_length": 3, "dry_penalty_last_n": 512},
+    **{"xtc_probability": 0.5, "xtc_threshold": 0.15, "temperature_last": True},
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    made = transformers.AutoTokenizer.from_pretrained(hub.MODEL)
+    made.add_tokens(["<think>", "</think>"])
+    return made
+
+
+def test_a_preset_of_llama_cpp(tokenizer):
+    params = Params.from_openai(PRESET, tokenizer, dialect="llama.cpp")
+    assert dataclasses.replace(params, dry_breakers=()) == Params(
+        **{"temperature": 0.8, "min_p": 0.02, "top_n_sigma": 2, "dialect": "llama.cpp"},
+        **{"dry_multiplier": 0.8, "dry_base": 1.5, "dry_allowed_length": 3, "dry_window": 512},
+        **{"xtc_probability": 0.5, "xtc_threshold": 0.15},
+    )
+    texts = map(tokenizer.decode, range(len(tokenizer)))
+    assert list(params.dry_breakers) == [n for n, x in enumerate(texts) if set(x) & set('\n:"*')]
+
+
+def test_texts_become_ids(tokenizer):
+    request = {"bad_words": ["darn", [5]], "thinking_token_budget": 9, "dry_multiplier": 1}
+    params = Params.from_openai({**request, "dry_sequence_breakers": ["ferry"]}, tokenizer)
+    assert list(map(tokenizer.decode, map(list, params.bad_words))) == ["darn", " darn", "&"]
+    assert tokenizer.decode([*params.thinking_start, *params.thinking_end]) == "<think></think>"
+    assert tokenizer.decode(list(params.dry_breakers)) == " ferry"
+    on_bytes = Params.from_openai({"bad_words": ["a"], "dry_multiplier": 1}, AtomTokenizer())
+    assert (on_bytes.bad_words, bytes(on_bytes.dry_breakers)) == (((97,), (32, 97)), b'\n"*:')
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dry_penalty_last_n": -1}, "dry_penalty_last_n=-1, which newer llama.cpp reads as off"),
+        ({"repeat_last_n": -1, "presence_penalty": 1}, "repeat_last_n=-1, which newer"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "both repeat_penalty and"),
+        ({"dry_sequence_breakers": ["\nUser:"]}, "no token contains the breaker"),
+        ({"dry_sequence_breakers": [""]}, "a breaker must be a text"),
+        ({"samplers": PRESET["samplers"][::-1]}, "samplers has \\['temperature'"),
+        ({"samplers": PRESET["samplers"][2:]}, "the dialect 'llama.cpp' runs \\['dry'"),
+        ({"temperature": 0}, "xtc_probability needs a temperature"),
+        ({"bad_words": [" "]}, "must not be blank"),
+    ],
+    ids=str,
+)
+def test_what_a_preset_may_not_hold(tokenizer, changes, message):
+    with pytest.raises(ValueError, match=message):
+        Params.from_openai(PRESET | changes, tokenizer, dialect="llama.cpp")
+
+
+def test_what_the_tokenizer_must_give():
+    with pytest.raises(
+        ValueError, match="dry_sequence_breakers holds text, which needs a tokenizer"
+    ):
+        Params.from_openai({"dry_multiplier": 1, "dry_sequence_breakers": [":"]})
+    with pytest.raises(ValueError, match="the tokenizer has no tokens such as <think>"):
+        Params.from_openai({"thinking_token_budget": 1}, AtomTokenizer())

@@ -537,6 +537,9 @@ REFUSED = {
     "bad_words": [[1]],
     "stop_tokens": [1],
     "min_tokens": 1,
+    **dict.fromkeys(("dry_multiplier", "dry_base", "dry_allowed_length", "dry_window"), 1),
+    **dict.fromkeys(("top_n_sigma", "xtc_probability", "xtc_threshold", "thinking_budget"), 1),
+    **dict.fromkeys(("dry_breakers", "thinking_start", "thinking_end"), (1,)),
 }
 
 
