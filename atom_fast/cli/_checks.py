@@ -34,10 +34,22 @@ _ROWS = [
         min_p=0.001,
         seed=4,
     ),
+    SamplingParams(
+        thinking_budget=6,
+        thinking_end=[3, 4],
+        logit_bias={10: 40.0, 12: 20.0},
+        dry_multiplier=12,
+        dry_base=3,
+        dry_allowed_length=1,
+        dry_breakers=[12],
+        top_k=20,
+        seed=7,
+    ),
 ]
 _REPORTED_ROWS = [
     SamplingParams(dialect="vllm", allowed_tokens=range(0, 900, 3), top_p=0.7, min_p=0.1, seed=5),
     SamplingParams(dialect="llama.cpp", temperature=2, top_k=40, top_p=0.8, min_p=0.05, seed=6),
+    SamplingParams(top_n_sigma=1.5, xtc_probability=0.5, xtc_threshold=0.02, seed=8),
 ]
 _MODES = {torch.float32: "raw", torch.float16: "scaled", torch.bfloat16: "processed"}
 

@@ -21,6 +21,13 @@ MIXED = [
     Params(seed=3, top_p=0.9, repetition_penalty=1.2, no_repeat_ngram=2),
     Params(seed=4, temperature=0, ban_window=20),
 ]
+# Each stage changes one of its row's first ten tokens.
+FURTHER = [
+    Params(seed=1, logit_bias={5: 30.0}, dry_multiplier=20, dry_allowed_length=1, dry_breakers=[9]),
+    Params(seed=2, top_n_sigma=0.5, temperature=9),
+    Params(seed=3, top_k=5, xtc_probability=0.9),
+    Params(seed=4, thinking_budget=2, thinking_start=[7], thinking_end=[8, 9], forced={1: 7}),
+]
 EVERY_STAGE = Params(
     forced={1: 7},
     logit_bias={5: 3.0, 6: -torch.inf},
@@ -115,6 +122,15 @@ def test_every_method_works_between_replays():
     assert sampler.state_dict() == twin.state_dict()
 
 
+def test_further_stages_join_a_captured_graph():
+    logits, plain = scrambled(4, SIZE), Params(temperature=0, seed=0)
+    sampler = on_gpu(plain, rows=4)
+    replay = captured(sampler, logits.cuda())
+    for row, params in enumerate(FURTHER):
+        sampler.reset(row, params)
+    assert [replay() for _ in range(10)] == decode(REFERENCE.sampler(FURTHER, SIZE), logits, 10)
+
+
 def test_replays_read_new_logits_bitmasks_and_slots():
     sampler = on_gpu(GREEDY, 64, rows=3, fill_token=63)
     logits, slots = torch.zeros(2, 64, device="cuda"), GPU.indices([0, 1])
@@ -179,8 +195,9 @@ def test_capture_turns_the_present_room_into_the_limit():
     assert replay() == [SIZE - 1]
 
 
-def test_no_host_synchronisation():
-    sampler, logits = on_gpu(MIXED), scrambled(4, SIZE).cuda()
+@pytest.mark.parametrize("params", [MIXED, FURTHER], ids=["mixed", "further"])
+def test_no_host_synchronisation(params):
+    sampler, logits = on_gpu(params), scrambled(4, SIZE).cuda()
     bitmask, slots = GPU.bitmask([range(SIZE)] * 4, SIZE), GPU.indices([3, 2, -1, 0])
     out, logprobs = GPU.indices([0] * 4), GPU.tensor([0] * 4)
 
@@ -200,7 +217,7 @@ def test_no_host_synchronisation():
         sampler.reset(1, EVERY_STAGE, history=[1, 2, 3] * 3000)
         sampler.reset(2)
         use()
-        sample(logits, MIXED, history=[[1]] * 4, step=1, strict=False)
+        sample(logits, params, history=[[1]] * 4, step=1, strict=False)
         for _ in range(1100):  # Long enough for the history's room to be reviewed.
             sampler.step(logits)
     sampler.check()
@@ -352,7 +369,8 @@ def test_cuda_as_the_default_device():
     ("size", "dtype"), list(zip([50_257, 151_936, 262_144], DTYPES, strict=True)), ids=str
 )
 def test_large_batches_match_the_reference(size, dtype):
-    rows, kinds = 512, [*MIXED, EVERY_STAGE, Params(seed=6, min_p=0.02), Params(seed=7, top_k=5000)]
+    kinds = [*MIXED, *FURTHER, EVERY_STAGE, Params(seed=6, min_p=0.02), Params(seed=7, top_k=5000)]
+    rows = 512
     generator = torch.Generator("cuda").manual_seed(size)
     spread = torch.linspace(0.1, 6, rows, device="cuda")[:, None]
     logits = (torch.randn(rows, size, device="cuda", generator=generator) * spread).to(dtype)
