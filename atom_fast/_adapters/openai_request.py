@@ -35,16 +35,20 @@ _STAGES: dict[str, dict[str, tuple[int, ...]]] = {
     "min_p": {"min_p": (0,)},
     "xtc": {"xtc_probability": ()},
 }
+_STAGE_LETTERS = dict(zip("edstkpmx", _STAGES, strict=True))
+_BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens")
+_LLAMA_NO_SEED = 2**32 - 1
 
 # Fields with which some server changes the choice of token, and the values that change nothing.
 # Their sub-settings, such as mirostat_tau, do nothing alone. Clients send those whatever is on.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("use_beam_search", "penalty_alpha", "top_a", "watermarking"), (0,)),
+    **dict.fromkeys(("use_beam_search", "penalty_alpha", "top_a", "skew", "watermarking"), (0,)),
     "min_keep": (0, 1),
     **dict.fromkeys(("num_beams", "length_penalty", "guidance_scale"), (1,)),
-    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z"), (1,)),
+    **dict.fromkeys(("typical_p", "typical", "typ_p", "tfs", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "mirostat_mode", "epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("nsigma", "adaptive_target"), (0, -1)),
+    "nsigma": (0, -1),
+    "adaptive_target": (0, -1, -0.01),
     **dict.fromkeys(("smoothing_factor", "dynatemp_range", "dynamic_temperature"), (0,)),
     **dict.fromkeys(("sampler_order", "sampler_priority", "top_h"), ()),
     **dict.fromkeys(("logits_processors", "custom_logit_processor", "vllm_xargs"), ()),
@@ -53,20 +57,35 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("rep_pen", "encoder_repetition_penalty"), (1,)),
     **dict.fromkeys(("no_repeat_ngram_size", "min_new_tokens", "min_length"), (0,)),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "sequence_bias"), ()),
-    **dict.fromkeys(("random_seed", "sampling_seed"), ()),
+    **dict.fromkeys(("random_seed", "sampling_seed", "sampler_seed"), ()),
     "do_sample": (True,),
     # Our own names, which no API has.
     **dict.fromkeys(("forced", "mask_ranges", "allowed_tokens", "stop_tokens"), ()),
     **dict.fromkeys(("penalty_window", "ban_window", "no_repeat_ngram", "dry_window"), (0,)),
     **dict.fromkeys(("dry_breakers", "thinking_budget", "thinking_start", "thinking_end"), ()),
 }
-_PENALTY_WINDOWS = {"repetition_penalty_range": (0,), "rep_pen_range": (0,)}
+# Likewise, but these change nothing while their stage is off.
+_UNSUPPORTED_SETTINGS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "penalties": dict.fromkeys(
+        ("repetition_penalty_range", "rep_pen_range", "repetition_decay"), (0,)
+    ),
+    "dry": dict.fromkeys(("dry_range", "dry_last_n"), (0,)),
+    "thinking": {f"reasoning_budget_{name}": () for name in ("start_tag", "end_tag", "message")},
+}
+# Clients such as SillyTavern send one value under every server's name for it.
+_COPIES = {
+    "rep_pen": ("repetition_penalty", "repeat_penalty"),
+    "nsigma": ("top_n_sigma",),
+    "sampler_seed": ("seed",),
+    **dict.fromkeys(("repetition_penalty_range", "rep_pen_range"), ("repeat_last_n",)),
+    **dict.fromkeys(("dry_range", "dry_last_n"), ("dry_penalty_last_n",)),
+}
 
 _READ = (
     *_NUMBERS,
     *_PENALTIES,
     *("top_k", "min_tokens", "seed", "logit_bias", "bad_words"),
-    *("stop_token_ids", "allowed_token_ids", "thinking_token_budget", "top_n_sigma"),
+    *("stop_token_ids", "allowed_token_ids", "top_n_sigma", *_BUDGETS),
     *("repeat_penalty", "repeat_last_n", "samplers"),
     *(field for switch, settings in _SETTINGS.items() for field in (switch, *settings)),
 )
@@ -74,6 +93,7 @@ _READ = (
 _LOOKALIKES = (
     *("max_tokens", "bos_token_id", "eos_token_id", "pad_token_id", "prompt_token_ids"),
     *("speed", "logit_bias_type", "dynatemp_mode", "repetition_detection", "sampler"),
+    *(field for settings in _UNSUPPORTED_SETTINGS.values() for field in settings),
 )
 _LONGEST_NAME = 64
 
@@ -85,16 +105,25 @@ def read_request(request: Any, tokenizer: Any, dialect: str, most: int) -> dict[
     fields |= _set_fields("extra_body", fields.get("extra_body", {}))
     found = _common_fields(fields, tokenizer, most) | _further_stages(fields, tokenizer)
     _read_penalties(fields, found)
+    if dialect == "llama.cpp" and fields.get("seed") == _LLAMA_NO_SEED:
+        del found["seed"]
 
     unsupported = {**_UNSUPPORTED, "best_of": (1, fields.get("n")), "dialect": (dialect,)}
-    unsupported["temperature_last"] = (dialect == "llama.cpp",)
-    if _is_on("penalties", found):
-        unsupported |= _PENALTY_WINDOWS
+    is_judged = any(_is_on(stage, found) for stage in ("top_p", "min_p", "xtc"))
+    if is_judged and fields.get("temperature", 1) not in (0, 1):
+        unsupported["temperature_last"] = (dialect == "llama.cpp",)
+    for stage, settings in _UNSUPPORTED_SETTINGS.items():
+        if "thinking_budget" in found if stage == "thinking" else _is_on(stage, found):
+            unsupported |= settings
+    for copy in _COPIES.keys() & unsupported.keys():
+        unsupported[copy] += tuple(map(fields.get, _COPIES[copy]))
     refuse_unsupported("the request", fields, unsupported)
-    if "samplers" in fields:
-        _check_order(items("samplers", fields["samplers"], most), found, dialect)
+    if isinstance(listed := fields.get("samplers"), str):
+        listed = map(_STAGE_LETTERS.get, listed)
+    if listed is not None:
+        _check_order(items("samplers", listed, most), found, dialect)
     for field, value in fields.items():
-        if field not in {*_READ, *unsupported, *_PENALTY_WINDOWS, *_LOOKALIKES, "extra_body"}:
+        if field not in {*_READ, *unsupported, *_LOOKALIKES, "extra_body", "temperature_last"}:
             _refuse_if_misplaced(field, value)
     return {**found, "dialect": Given("dialect", dialect)}
 
@@ -143,8 +172,11 @@ def _further_stages(fields: dict[str, Any], tokenizer: Any) -> dict[str, Given]:
     # Either engine takes -1 for off.
     if real("top_n_sigma", sigmas := _number("top_n_sigma", fields.get("top_n_sigma", 0))) > 0:
         found["top_n_sigma"] = Given("top_n_sigma", sigmas)
-    if (budget := _whole(fields.get(field := "thinking_token_budget", -1))) != -1:
-        found["thinking_budget"] = Given(field, _number(field, budget))
+    for field in _BUDGETS:
+        if (budget := _whole(_number(field, fields.get(field, -1)))) != -1:
+            first = found.setdefault("thinking_budget", Given(field, budget))
+            if first.field != field and first.value != budget:
+                raise ValueError(f"the request sets both {first.field} and {field}: drop one")
     return found
 
 

@@ -285,6 +285,10 @@ class SamplingParams(PickledByName):
         Raises:
             ValueError, TypeError: names a field that is invalid, or that cannot be honoured.
         """
+        if tokenizer is not None:
+            from atom_fast._adapters.tokenizers import check_tokenizer  # It loads NumPy.
+
+            check_tokenizer(tokenizer)
         dialect = checks.dialect_name("dialect", dialect)
         params = cls(**_checked(read_request(request, tokenizer, dialect, MAX_ENTRIES)))
         return params if tokenizer is None else with_defaults_of(tokenizer, params)

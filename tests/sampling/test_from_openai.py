@@ -88,6 +88,12 @@ def test_features_that_are_switched_off_pass():
             {"dry_multiplier": 1, "dry_breakers": None},
         ),
         ({"thinking_token_budget": 0}, {"thinking_budget": 0}),
+        ({"thinking_budget_tokens": 9, "reasoning_budget_tokens": -1}, {"thinking_budget": 9}),
+        ({"reasoning_budget_tokens": 9, "reasoning_budget_message": ""}, {"thinking_budget": 9}),
+        ({"reasoning_budget_end_tag": "</a>", "dry_range": 9, "repetition_decay": 9}, {}),
+        ({"temperature_last": True, "top_p": 0.5}, {"top_p": 0.5}),
+        ({"temperature_last": True, "temperature": 2}, {"temperature": 2}),
+        ({"seed": 2**32 - 1}, {"seed": 2**32 - 1}),
         ({"top_k": 2, "extra_body": {"top_k": 3, "min_p": None}}, {"top_k": 3}),
     ],
     ids=str,
@@ -116,7 +122,9 @@ def test_spellings(given, expected):
         "repeat_penalty": [0, True],
         "watermarking": [True],
         "min_keep": [2],
-        "temperature_last": [True],
+        "skew": [0.5],
+        "sampler_seed": [3],
+        "thinking_budget_tokens": [-2],
         "dry_multiplier": [-1, True],
         "thinking_token_budget": [-2, 1.5, True],
         "do_sample": [False],
@@ -219,6 +227,23 @@ def test_a_preset_of_llama_cpp(tokenizer):
     assert list(params.dry_breakers) == [n for n, x in enumerate(texts) if set(x) & set('\n:"*')]
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"rep_pen": 1.1, "repetition_penalty": 1.1, "nsigma": 2, "dry_range": 512},
+        {"rep_pen_range": 64, "repetition_penalty_range": 64, "repetition_decay": 0},
+        {"seed": -1, "sampler_seed": -1, "adaptive_target": -0.01},
+        {"seed": 2**32 - 1},
+        {"samplers": "edskypmxt"},
+    ],
+    ids=str,
+)
+def test_what_changes_nothing_in_a_preset(more):
+    preset = PRESET | {"repeat_penalty": 1.1, "repeat_last_n": 64}
+    expected = Params.from_openai(preset, dialect="llama.cpp")
+    assert Params.from_openai(preset | more, dialect="llama.cpp") == expected
+
+
 def test_texts_become_ids(tokenizer):
     request = {"bad_words": ["darn", [5]], "thinking_token_budget": 9, "dry_multiplier": 1}
     params = Params.from_openai({**request, "dry_sequence_breakers": ["ferry"]}, tokenizer)
@@ -241,12 +266,23 @@ def test_texts_become_ids(tokenizer):
         ({"samplers": PRESET["samplers"][2:]}, "the dialect 'llama.cpp' runs \\['dry'"),
         ({"temperature": 0}, "xtc_probability needs a temperature"),
         ({"bad_words": [" "]}, "must not be blank"),
+        ({"samplers": "tedskypmx"}, "samplers has \\['temperature'"),
+        ({"temperature_last": False}, "temperature_last=False"),
+        ({"dry_range": 64}, "dry_range=64"),
+        ({"nsigma": 1}, "nsigma=1"),
+        ({"reasoning_budget_tokens": 9, "reasoning_budget_message": "So"}, "budget_message='So'"),
+        ({"thinking_token_budget": 1, "thinking_budget_tokens": 2}, "both thinking_token_budget"),
     ],
     ids=str,
 )
 def test_what_a_preset_may_not_hold(tokenizer, changes, message):
     with pytest.raises(ValueError, match=message):
         Params.from_openai(PRESET | changes, tokenizer, dialect="llama.cpp")
+
+
+def test_a_dialect_in_the_tokenizers_place_is_refused():
+    with pytest.raises(TypeError, match=r"tokenizer must be .* not str"):
+        Params.from_openai({"top_p": 0.9}, "llama.cpp")
 
 
 def test_what_the_tokenizer_must_give():
