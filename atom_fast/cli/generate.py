@@ -62,7 +62,8 @@ if TYPE_CHECKING:
     "--fuse-head/--no-fuse-head",
     default=None,
     help="Compute only the logits that can be drawn. On a CPU it speeds up greedy decoding, "
-    "--top-k, --min-p and tight grammars.  [default: with --jsonl, if the model is invariant and it pays]",
+    "--top-k, --min-p and tight grammars.  "
+    "[default: with --jsonl, if the model is invariant and it pays]",
 )
 @click.option("--jsonl", is_flag=True, help="Print one JSON object per completion, at the end.")
 @click.option(
