@@ -47,6 +47,7 @@ from .scoring import MergingTokenizer as MergingTokenizer
 from .scoring import Score as Score
 from .scoring import TokenLogprobs as TokenLogprobs
 from .scoring import count_phrases as count_phrases
+from .scoring import kept_logprobs as kept_logprobs
 from .scoring import merge_phrases as merge_phrases
 from .scoring import new_tokens as new_tokens
 from .scoring import score as score

@@ -140,6 +140,9 @@ class TritonBackend:
         if request.probabilities is not None:
             tiles, distribution = self._scan_tiles(), address(request.probabilities)
             kernels.probabilities.launch(rows * tiles, stream, batch, tiles, distribution)
+        if request.kept is not None:
+            tiles = self._scan_tiles()
+            kernels.mark_kept.launch(rows * tiles, stream, batch, tiles, address(request.kept))
         if request.report is not None:
             self._report(request.report, rows, step, batch, stream)
         return True  # Only the device knows.

@@ -7,6 +7,7 @@ import torch
 
 from atom_fast.kernels.finish import finish
 from atom_fast.kernels.finish_wide import finish_wide
+from atom_fast.kernels.kept import mark_kept
 from atom_fast.kernels.launch import Argument, Kernel
 from atom_fast.kernels.prepare import prepare
 from atom_fast.kernels.probabilities import probabilities
@@ -27,6 +28,7 @@ class Variant(NamedTuple):
     split: Kernel
     finish_wide: Kernel
     probabilities: Kernel
+    mark_kept: Kernel
     survey: Kernel
     describe: Kernel
     stage_drafts: Kernel
@@ -49,7 +51,9 @@ _INT32 = (
 )
 _ARGUMENTS: dict[str, Argument | list[Argument]] = {
     **dict.fromkeys(_INT32, Argument("i32")),
-    **dict.fromkeys(("histories", "entry_table", "permitted", "workspace"), Argument("*i32")),
+    **dict.fromkeys(
+        ("histories", "entry_table", "permitted", "workspace", "kept"), Argument("*i32")
+    ),
     **dict.fromkeys(("headers", "slots", "out", "counts"), Argument("*i64")),
     "distribution": Argument("*fp32"),
     # As `prepare`, `outcome.deliver`, `describe` and `stage_drafts` unpack them.
@@ -83,6 +87,7 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
         Kernel(split, arguments, constants, tiles.split_warps),
         Kernel(finish_wide, arguments, constants, tiles.finish_warps),
         Kernel(probabilities, arguments, constants, tiles.scan_warps),
+        Kernel(mark_kept, arguments, constants, tiles.split_warps),
         Kernel(survey, arguments, constants, tiles.split_warps),
         Kernel(describe, arguments, constants, tiles.finish_warps),
         *_speculation_kernels(tiles, device_index),
@@ -91,7 +96,9 @@ def variant(dtype: torch.dtype, aligned: bool, tiles: Tiles, device_index: int |
         return kernels
     # These read too few logits to be worth compiling twice.
     general = variant(dtype, False, tiles, device_index)
-    return kernels._replace(finish_wide=general.finish_wide, describe=general.describe)
+    return kernels._replace(
+        finish_wide=general.finish_wide, describe=general.describe, mark_kept=general.mark_kept
+    )
 
 
 @functools.cache

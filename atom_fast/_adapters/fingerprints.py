@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 from atom_fast._adapters import models
-from atom_fast._adapters.forwards import HOOKS, has_foreign_forward, has_global_hooks
+from atom_fast._adapters.forwards import (
+    HOOKS,
+    has_foreign_forward,
+    has_global_hooks,
+    has_trl_forward,
+)
 
 _ROW_BYTES = 4096
 
@@ -27,9 +32,10 @@ def has_foreign_hooks(model: Any) -> bool:
 
 
 def _is_replaced(module: Any) -> bool:
-    """Other than by torch.compile, or by accelerate, which only moves tensors."""
+    """Other than by TRL or torch.compile, or by accelerate, which only moves tensors."""
     return has_foreign_forward(module) and not (
-        hasattr(module, "_orig_mod")
+        has_trl_forward(module)
+        or hasattr(module, "_orig_mod")
         or hasattr(module.forward, "_torchdynamo_orig_callable")
         or getattr(getattr(module.forward, "func", None), "__module__", "") == "accelerate.hooks"
     )

@@ -46,6 +46,18 @@ def has_foreign_forward(module: nn.Module) -> bool:
     )
 
 
+def has_trl_forward(module: nn.Module) -> bool:
+    """TRL's trainers wrap the class's `forward`, and do no more than call it unless asked to."""
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    if (
+        not isinstance(function, FunctionType)
+        or function.__globals__.get("__name__") != "trl.trainer.utils"
+    ):
+        return False
+    wrapped = inspect.getclosurevars(function).nonlocals.get("original_forward")
+    return getattr(wrapped, "__func__", None) is type(module).forward
+
+
 def shallow_copy(module: nn.Module, **changes: Any) -> Any:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), **changes)

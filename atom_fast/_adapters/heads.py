@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from atom_fast._adapters import models
-from atom_fast._adapters.forwards import has_foreign_forward, has_global_hooks, shallow_copy
+from atom_fast._adapters.forwards import (
+    has_foreign_forward,
+    has_global_hooks,
+    has_trl_forward,
+    shallow_copy,
+)
 from atom_fast._adapters.writes import write_mark
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -50,6 +55,7 @@ class Headless:
         twin = shallow_copy(self.layer, forward=forward)
         for parent, name in zip(reversed(self._path[:-1]), reversed(names), strict=True):
             twin = shallow_copy(parent, _modules={**parent._modules, name: twin})
+            vars(twin).pop("forward", None)  # TRL's would run the given model.
         self.model, self._seen = twin, seen
 
     def __call__(self, **inputs: Any) -> tuple[Any, Tensor]:
@@ -129,7 +135,8 @@ def _why_intercepted(path: list[Any]) -> str | None:
                 f"a hook on {name} may read or change the logits "
                 "(if Intervention.apply put it there, pass intervention= to generate instead)"
             )
-        if has_foreign_forward(module) or module._compiled_call_impl is not None:
+        is_replaced = has_foreign_forward(module) and not has_trl_forward(module)
+        if is_replaced or module._compiled_call_impl is not None:
             return f"the forward method of {name} is compiled or replaced"
     if has_global_hooks():
         return "a hook on all modules may read or change the logits"

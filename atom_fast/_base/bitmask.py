@@ -40,6 +40,13 @@ def unpack_bits(words: Words, count: int | None = None) -> NDArray[np.bool_]:
     return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(np.bool_)
 
 
+def set_places(words: Words) -> NDArray[np.intp]:
+    """The tokens whose bits are set, in order. Only the words that have any are unpacked."""
+    used = np.flatnonzero(words)
+    places = np.flatnonzero(unpack_bits(words[used]))
+    return used[places // WORD] * WORD + places % WORD
+
+
 def set_bits(words: Words, tokens: Iterable[int]) -> None:
     unsigned = words.view(np.uint32)
     for token in tokens:

@@ -35,6 +35,14 @@ class Mode(enum.IntEnum):
 MODES = {mode.name.lower(): mode for mode in Mode}
 
 
+def checked_mode(name: str, mode: object) -> str:
+    if not isinstance(mode, str):
+        raise TypeError(f"{name} must be a string, not {type(mode).__name__}")
+    if mode not in MODES:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, MODES))}, not {mode!r}")
+    return mode
+
+
 @dataclass(slots=True)
 class Report:
     """Describes the distribution at each position, in nats.
@@ -75,6 +83,8 @@ class Request:
     head: Any = None  # An `OutputHead`. The caller then gives hidden states in place of `logits`.
     counts: torch.Tensor | None = None  # int64 [n], contiguous: the tokens that VERIFY recorded
     probabilities: torch.Tensor | None = None  # float32 [n, vocab], contiguous
+    # int32 [positions, words], contiguous: a bit for each token that the draw could have given.
+    kept: torch.Tensor | None = None
 
 
 class Tables(Protocol):

@@ -1,13 +1,16 @@
 """Draws the tokens of one batch's rows, through their masks and past their drafts."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from atom_fast._base.bitmask import words_for
+from atom_fast._base.bitmask import Words, set_places, words_for
 from atom_fast._base.errors import GrammarError
 from atom_fast.decoding._output import Drawn, Output
 from atom_fast.reference.thinking import thought
@@ -19,6 +22,8 @@ class Settings(NamedTuple):
     mask_tokens: int  # The widest grammar's, or 0 with no grammar.
     top: int | None  # How many log-probabilities to list, or None for none at all.
     all_rows: int
+    mode: str = "raw"
+    kept: bool = False
 
 
 class Outcome(NamedTuple):
@@ -42,13 +47,12 @@ class Drawing:
         self.width, self._device, self._settings = width, device, settings
         self._slots = {row: slot for slot, row in enumerate(rows)}
         given = [self._with_stops(*each) for each in zip(rows, params, strict=True)]
-        if not settings.count_prompt:
-            given = [_after_prompt(*each) for each in zip(rows, given, strict=True)]
+        given = [self._with_own_breakers(each) for each in given]
         # Strict costs nothing here, as every token is read back anyway.
         self._sampler = Sampler(given, self.width, device=self._device, strict=True)
         for row, slot in self._slots.items():
-            if row.stream or settings.count_prompt:
-                history = row.ids if settings.count_prompt else ()
+            history = row.ids if settings.count_prompt else open_thought(row.params, row.ids)
+            if row.stream or history:
                 self._sampler.reset(slot, history=history, stream=row.stream)
 
     def draw(
@@ -69,20 +73,25 @@ class Drawing:
         slots, causes = self._slots_of(rows, broken), {}
         padded = self._padded(drafts, logits.shape[1] - 1)
         call, draws, top = (logits, padded, on_device), None, self._settings.top
+        shape = *logits.shape[:2], words_for(self.width)
+        kept = logits.new_empty(shape, dtype=torch.int32) if self._settings.kept else None
         try:
-            if top is None:
+            if top is None and kept is None:
                 tokens, counts = self._sampler.verify(*call, slots=slots, head=head)
             else:
+                mode = "processed" if top is None else self._settings.mode  # The cheapest.
                 draws, counts = self._sampler.verify_with_logprobs(
-                    *call, slots=slots, top=top, head=head
+                    *call, slots=slots, top=top or 0, mode=mode, head=head, kept_out=kept
                 )
                 tokens = draws.tokens
         except SamplingError as error:
             if error.verified is None:
                 raise
             (tokens, counts), draws, causes = error.verified, error.draws, error.causes
-        outcomes = []
-        for index, (row, drawn) in enumerate(zip(rows, _drawn(tokens, counts, draws), strict=True)):
+        outcomes, by_row = [], _drawn(tokens, counts, None if top is None else draws)
+        if kept is not None:
+            by_row = list(map(self._with_kept, by_row, kept.cpu().numpy()))
+        for index, (row, drawn) in enumerate(zip(rows, by_row, strict=True)):
             failure = None
             if cause := causes.get(self._slots[row]):
                 mask = None if masks is None else masks[index, len(drawn)]
@@ -114,6 +123,15 @@ class Drawing:
         except SamplingError:
             return [-1] * len(rows)  # A draft's failure is not the row's.
         return [-1 if row in broken else token for row, token in zip(rows, tokens, strict=True)]
+
+    def _with_kept(self, drawn: list[Drawn], masks: Words) -> list[Drawn]:
+        pairs = zip(drawn, masks, strict=False)
+        return [each._replace(kept=self._ids[set_places(mask)].tolist()) for each, mask in pairs]
+
+    @functools.cached_property
+    def _ids(self) -> NDArray[np.object_]:
+        """The sets share these Python integers, which would else take most of their memory."""
+        return np.arange(self.width).astype(object)
 
     def _masks(
         self, rows: list[Output], drafts: list[list[int]], positions: int
@@ -149,6 +167,12 @@ class Drawing:
         spread[[row.number for row in rows]] = tokens
         return spread
 
+    def _with_own_breakers(self, params: SamplingParams) -> SamplingParams:
+        """A tokenizer may have more tokens than its model."""
+        if (breakers := params.dry_breakers) and breakers[-1] >= self.width:
+            return dataclasses.replace(params, dry_breakers=[x for x in breakers if x < self.width])
+        return params
+
     def _with_stops(self, row: Output, params: SamplingParams) -> SamplingParams:
         """So that `min_tokens` holds back EOS too. Where rows have bitmasks, those see to it."""
         if not params.min_tokens:
@@ -159,12 +183,11 @@ class Drawing:
         return dataclasses.replace(params, stop_tokens=sorted(stops))
 
 
-def _after_prompt(row: Output, params: SamplingParams) -> SamplingParams:
-    """Many chat templates open the thought themselves, where the sampler would not see it."""
-    if params.thinking_budget is None or (begun := thought(params, row.ids, 0)) is None:
-        return params
-    left = max(params.thinking_budget - len(begun), 0)
-    return dataclasses.replace(params, thinking_start=(), thinking_budget=left)
+def open_thought(params: SamplingParams, prompt: list[int]) -> list[int]:
+    """The end of the prompt that a budget must see. Many chat templates open the thought."""
+    if params.thinking_budget is None or (begun := thought(params, prompt, 0)) is None:
+        return []
+    return [*params.thinking_start, *begun]
 
 
 def _drawn(tokens: torch.Tensor, counts: torch.Tensor, draws: Draws | None) -> list[list[Drawn]]:

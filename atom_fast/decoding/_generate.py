@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from atom_fast._adapters.drivers import Driver, driver_of
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.progress import progress_bar
-from atom_fast._contract.request import MAX_TOP
+from atom_fast._contract.request import MAX_TOP, checked_mode
 from atom_fast.decoding import _rows
 from atom_fast.decoding._drafts import drafter_of
 from atom_fast.decoding._drawing import Settings
@@ -43,6 +43,8 @@ def new_loop(
     stop: str | Sequence[str] = (),
     n: int = 1,
     logprobs: int | None = None,
+    logprobs_mode: str = "raw",
+    kept: bool = False,
     batch_size: int | None = None,
     strict: bool = True,
     draft: Any = None,
@@ -55,8 +57,12 @@ def new_loop(
     count_prompt = optional_flag("count_prompt", count_prompt, params is None)
     strict, stop = optional_flag("strict", strict, True), checked_stops(stop)
     top = None if logprobs is None else integer("logprobs", logprobs, 0, MAX_TOP)
+    if checked_mode("logprobs_mode", logprobs_mode) != "raw":
+        top = top or 0
+    kept = optional_flag("kept", kept, False)
     size = None if batch_size is None else integer("batch_size", batch_size, 1)
-    may_fuse = fuse_head is None and top is None and intervention is None
+    needs_all_logits = top is not None and logprobs_mode != "processed"
+    may_fuse = fuse_head is None and not needs_all_logits and intervention is None
     fuse_head = optional_flag("fuse_head", fuse_head, False)
     driver = driver_of(model)
     if not isinstance(cache, PromptCache | None):
@@ -103,7 +109,7 @@ def new_loop(
         rows,
         in_batches(rows, size, n, pads=driver.pads),
         _final_params(listed[:1] if is_shared else listed, len(rows), count_prompt, intervention),
-        Settings(count_prompt, widest, top, len(rows)),
+        Settings(count_prompt, widest, top, len(rows), logprobs_mode, kept),
         new_drafter,
         head,
         strict=strict,
@@ -164,7 +170,9 @@ def generate(loop: Loop) -> list[Completion]:
         count_prompt: whether penalties and bans see the prompt. By default, only without `params`.
         stop: strings that end a row, and are left out of its text.
         n: completions per prompt. They are adjacent in the result.
-        logprobs: adds each token's raw log-probability, and those of this many likeliest tokens.
+        logprobs: adds each token's log-probability, and those of this many likeliest tokens.
+        logprobs_mode: as in `Sampler.step_with_logprobs`. Any but "raw" implies `logprobs=0`.
+        kept: adds the ids that each token was drawn from.
         batch_size: the most rows in a forward pass. By default 256, or fewer of long prompts.
         strict: if False, a row that cannot go on ends with "error", and nothing is raised.
         draft: "lookup", or a smaller model with the same vocabulary. It saves forward passes, and

@@ -60,7 +60,8 @@ class Loop:
             raise error
 
     def completions(self) -> list[Completion]:
-        return [row.completion(with_logprobs=self.settings.top is not None) for row in self.rows]
+        wanted = {"with_logprobs": self.settings.top is not None, "with_kept": self.settings.kept}
+        return [row.completion(**wanted) for row in self.rows]
 
     def _run_batch(self, rows: list[Output], is_stream: bool) -> Iterator[Delta]:
         batch = self.driver.new_batch(takes_back=bool(self.new_drafter), memory=self.new_memory())

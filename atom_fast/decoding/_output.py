@@ -1,6 +1,7 @@
 """One completion as it grows, and what callers are given of it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class Delta(PickledByName):
     """One new token of a completion, and the text that it releases, if any.
 
     `logprobs` is the token's log-probability, and `top_logprobs` maps the likeliest ids to theirs.
+    `kept` lists the ids that it was drawn from.
     With `strict=False`, a failed row's last delta has the token -1, and the cause in `error`.
     """
 
@@ -31,13 +33,15 @@ class Delta(PickledByName):
     logprobs: float | None = None
     top_logprobs: dict[int, float] | None = dataclasses.field(default=None, hash=False)
     error: str | None = None
+    kept: list[int] | None = dataclasses.field(default=None, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Completion(PickledByName):
     """`tokens` are the new ones, with the stop token. `text` is without it, or the stop string.
 
-    `logprobs` and `top_logprobs` have an item for each token. `error` is why the row failed.
+    `logprobs`, `top_logprobs` and `kept` have an item for each token. `error` is why the row
+    failed. `prompt_tokens` are the ids that the model read first, and `==` ignores them.
     """
 
     text: str
@@ -46,12 +50,15 @@ class Completion(PickledByName):
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     error: str | None = None
+    kept: list[list[int]] | None = None
+    prompt_tokens: Sequence[int] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 class Drawn(NamedTuple):
     token: int
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
+    kept: list[int] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -135,7 +142,7 @@ class Output:
         if self.is_json and self._met_stop_string():
             cause = "a stop string cut the JSON short: leave it out, as a schema ends by itself"
             reason, self.error = None, GrammarError(cause)
-        self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:]))
+        self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:3], kept=drawn.kept))
         return self.deltas[-1]
 
     def fail(self, cause: str, mask: torch.Tensor | None) -> None:
@@ -155,7 +162,7 @@ class Output:
         )
         return self.deltas[-1]
 
-    def completion(self, *, with_logprobs: bool) -> Completion:
+    def completion(self, *, with_logprobs: bool, with_kept: bool) -> Completion:
         drawn = [delta for delta in self.deltas if delta.token != NO_TOKEN]
         logprobs = [delta.logprobs for delta in drawn if delta.logprobs is not None]
         tops = [delta.top_logprobs for delta in drawn if delta.top_logprobs is not None]
@@ -166,6 +173,8 @@ class Output:
             logprobs if with_logprobs else None,
             tops if with_logprobs else None,
             self.deltas[-1].error if self.deltas else None,
+            [delta.kept for delta in drawn if delta.kept is not None] if with_kept else None,
+            self.ids[: len(self.ids) - len(drawn)],
         )
 
     def _met_stop_string(self) -> bool:

@@ -13,6 +13,7 @@ from atom_fast._base.errors import listed_by_row
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast._contract.params import checked_params
+from atom_fast.decoding._drawing import open_thought
 from atom_fast.sampling import Sampler, SamplingError, SamplingParams
 
 _NO_BEAMS = "SamplerLogitsProcessor draws one token per row, so it cannot serve beam search"
@@ -100,15 +101,17 @@ class SamplerLogitsProcessor(PickledByName):
         given = self._params
         params = list(map(with_ends, given)) if isinstance(given, list) else with_ends(given)
         sampler = Sampler(params, width, rows=len(prompts), device=prompts.device, strict=True)
-        if self._count_prompt:
+        listed = given if isinstance(given, list) else [given] * len(prompts)
+        if self._count_prompt or any(each.thinking_budget is not None for each in listed):
             mask = None if call is None else call.prompt_mask()
             if mask is None or mask.shape != prompts.shape:  # Embeddings have a mask but no ids.
                 mask = torch.ones_like(prompts)
             for row, prompt in enumerate(map(itertools.compress, prompts.tolist(), mask.tolist())):
                 unpadded = itertools.dropwhile(lambda token: token == self._pad, prompt)
                 # An input-only id, such as an image's, has no score to penalise.
-                sampler.reset(row, history=[token for token in unpadded if 0 <= token < width])
-        listed = given if isinstance(given, list) else [given]
+                history = [token for token in unpadded if 0 <= token < width]
+                if self._count_prompt or (history := open_thought(listed[row], history)):
+                    sampler.reset(row, history=history)
         stop_tokens = {token for each in listed for token in each.stop_tokens}
         return _Run(sampler, prompts, width, stop_tokens)
 

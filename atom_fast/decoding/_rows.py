@@ -73,6 +73,8 @@ def params_of_rows(params: Params, lengths: list[int], model: Any) -> list[Sampl
 
 
 def with_stage_defaults(params: list[SamplingParams], tokenizer: Any) -> list[SamplingParams]:
+    if tokenizer is None:
+        return params
     filled = {
         key: with_defaults_of(tokenizer, each) for key, each in {id(x): x for x in params}.items()
     }

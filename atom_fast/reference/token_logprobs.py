@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from atom_fast.reference.nats import log_softmax_rows
+from atom_fast.reference.nats import IGNORED, log_softmax_rows
 
 Row = NDArray[np.float64]
 
@@ -20,6 +20,30 @@ def token_logprobs(
         logprobs[position] = logs[target]
         entropies[position] = (np.exp(logs) * surprises).sum()
     return logprobs, entropies
+
+
+def kept_logprobs(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    kept: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    temperature: float = 1.0,
+    scale: float = 1.0,
+    softcap: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The whole product in float64, and a softmax for each set. torch takes its gradients."""
+    logits = (hidden.double() @ weight.double().T + (0 if bias is None else bias.double())) * scale
+    if softcap is not None:
+        logits = (logits / softcap).tanh() * softcap
+    results = logits.new_zeros((2, *targets.shape))
+    for position in np.ndindex(targets.shape):
+        if (target := int(targets[position])) != IGNORED:
+            ids = [each for each in kept[position].tolist() if each != -1]
+            logs = (logits[position][ids] / temperature).log_softmax(0)
+            results[0][position], results[1][position] = logs[ids.index(target)], -logs.exp() @ logs
+    return results[0], results[1]
 
 
 def gradient(

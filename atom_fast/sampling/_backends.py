@@ -90,7 +90,7 @@ class ThroughCopies:
 
     # The slots are on the backend's device already, where they were checked.
     _INPUTS = ("logits", "bitmask", "drafts")
-    _OUTPUTS = ("tokens", "logprobs", "counts", "probabilities")
+    _OUTPUTS = ("tokens", "logprobs", "counts", "probabilities", "kept")
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self._backend, self._device = backend, device

@@ -39,7 +39,7 @@ def serve_in_graph(sampler: Any, request: Request) -> Request:
     logits, report = request.logits, request.report
     add_outputs(request, logits.shape[0], lambda *sizes: logits.new_empty(sizes, dtype=torch.int64))
     inputs = logits.detach(), request.bitmask, request.slots, request.drafts
-    outputs = request.tokens, request.logprobs, request.counts
+    outputs = request.tokens, request.logprobs, request.counts, request.kept
     figures = ("", 0, []) if report is None else (report.mode, report.top, list(report.figures))
     sampler_step(sampler._handle, request.kind.value, *inputs, *outputs, *figures)
     return request
@@ -49,7 +49,7 @@ def _fits_the_operation(request: Request) -> bool:
     """What does not is left to an eager step, whose checks name the fault."""
     logits, report = request.logits, request.report
     optional = request.bitmask, request.slots, request.drafts, request.tokens, request.logprobs
-    tensors = [logits, *(each for each in optional if each is not None)]
+    tensors = [logits, *(each for each in (*optional, request.kept) if each is not None)]
     if report is not None:
         tensors += report.figures
         is_count = type(report.top) is int and 0 <= report.top <= MAX_TOP
@@ -63,7 +63,7 @@ def _fits_the_operation(request: Request) -> bool:
 # A CUDA graph that Inductor recorded for one sampler would step that one for any handle.
 @torch.library.custom_op(
     "atom_fast::sampler_step",
-    mutates_args=("handle", "tokens", "logprobs", "counts", "figures"),
+    mutates_args=("handle", "tokens", "logprobs", "counts", "kept", "figures"),
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 def sampler_step(
@@ -76,13 +76,14 @@ def sampler_step(
     tokens: torch.Tensor,
     logprobs: torch.Tensor | None,
     counts: torch.Tensor | None,
+    kept: torch.Tensor | None,
     mode_name: str,  # torch's functionalisation has a `mode` of its own.
     top: int,
     figures: list[torch.Tensor],
 ) -> None:
     report = Report(mode_name, top, tuple(figures)) if figures else None
     request = Request(logits, bitmask, slots, tokens, logprobs, Kind(kind), drafts, report)
-    request.counts = counts
+    request.counts, request.kept = counts, kept
     _SAMPLERS[int(handle)]._serve(request)
 
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from atom_fast._base.bitmask import pack_bits
 from atom_fast._base.errors import Status
-from atom_fast._contract.request import PEEK, STEP, VERIFY, Report, Request
+from atom_fast._contract.request import PEEK, STEP, VERIFY, Mode, Report, Request
 from atom_fast.reference import sampler as reference
 from atom_fast.reference.report import Ranking, ranking
 from atom_fast.sampling._row_state import RowState
@@ -70,6 +71,8 @@ class ReferenceBackend:
         _put(request.tokens, at, token)
         _put(request.logprobs, at, math.log(distribution[token]))
         _put(request.probabilities, at, distribution)
+        if request.kept is not None and (kept := ranking(Mode.PROCESSED, *inputs)):
+            _put(request.kept, at, pack_bits(np.isin(np.arange(len(logits)), kept.tokens)))
         if report := request.report:
             if (ranked := ranking(report.code, *inputs)) is None:
                 self._put_blank_report(report, at, math.nan)
@@ -92,6 +95,7 @@ class ReferenceBackend:
         _put(request.tokens, at, self._fill_token)
         _put(request.logprobs, at, logprob)
         _put(request.probabilities, at, np.arange(self._state.vocab_size) == self._fill_token)
+        _put(request.kept, at, 0)
         if request.report:
             self._put_blank_report(request.report, at, logprob)
 

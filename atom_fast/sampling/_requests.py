@@ -13,12 +13,12 @@ from atom_fast._contract.checks import MAX_VOCAB
 from atom_fast._contract.request import (
     MAX_DRAFTS,
     MAX_TOP,
-    MODES,
     PROBABILITIES,
     VERIFY,
     Report,
     Request,
     Tables,
+    checked_mode,
 )
 from atom_fast.sampling._arguments import INDEX_TYPES, checked_slots, refuse_rows, token_ids
 
@@ -56,7 +56,17 @@ def check_request(request: Request, state: Tables, device: torch.device, on_host
         _check_output(name, request.tokens, torch.int64, shape[:-1], device)
     if request.logprobs is not None:
         _check_output("logprobs_out", request.logprobs, torch.float32, (rows,), device)
+    if request.kept is not None:
+        words = words_for(state.vocab_size)
+        _check_output("kept_out", request.kept, torch.int32, (*shape[:-1], words), device)
     return rows
+
+
+def has_strided_outputs(request: Request) -> bool:
+    """Of those that a backend needs contiguous."""
+    figures = request.report.figures if request.report else ()
+    outputs = figures if request.kept is None else (*figures, request.kept)
+    return not all(map(torch.Tensor.is_contiguous, outputs))
 
 
 def add_outputs(request: Request, rows: int, new_ids: Callable[..., torch.Tensor]) -> None:
@@ -121,11 +131,7 @@ def _checked_bitmask(
 
 def _check_report(report: Report, shape: tuple[int, ...], device: torch.device) -> None:
     report.top = top = integer("top", report.top, 0, MAX_TOP)
-    mode: Any = report.mode
-    if not isinstance(mode, str):
-        raise TypeError(f"mode must be a string, not {type(mode).__name__}")
-    if mode not in MODES:
-        raise ValueError(f"mode must be one of {', '.join(map(repr, MODES))}, not {mode!r}")
+    checked_mode("mode", report.mode)
     for (name, dtype), figure in zip(_FIGURES.items(), report.figures, strict=False):
         _check_output(name, figure, dtype, (*shape, top) if "top" in name else shape, device)
 

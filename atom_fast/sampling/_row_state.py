@@ -16,7 +16,7 @@ from atom_fast.sampling._rows import RowValues
 
 # Room kept free where none was reserved. A GPU keeps more: a graph may be captured at any time.
 _SPARE_HISTORY = {"cpu": 64, "cuda": 2048}
-_SPARE_ENTRIES = {"cpu": 1, "cuda": 256}
+_SPARE_ENTRIES = {"cpu": 1, "cuda": 1024}
 _LENGTH_AND_STEP = slice(FIELD["length"], FIELD["step"] + 1)
 _STEPS_BETWEEN_LOOKS = 512
 

@@ -37,7 +37,7 @@ from atom_fast.sampling._compile import new_handle, outside_graphs, serve_in_gra
 from atom_fast.sampling._draws import Draws, Verified
 from atom_fast.sampling._errors import error_from_status
 from atom_fast.sampling._head import OutputHead
-from atom_fast.sampling._requests import add_outputs, check_request
+from atom_fast.sampling._requests import add_outputs, check_request, has_strided_outputs
 from atom_fast.sampling._row_state import RowState
 from atom_fast.sampling._rows import (
     MAX_STREAM,
@@ -126,6 +126,7 @@ class Sampler(PickledByName):
         slots: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         logprobs_out: torch.Tensor | None = None,
+        kept_out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Draws one token per row and adds it to the row's history.
 
@@ -138,13 +139,15 @@ class Sampler(PickledByName):
             out: int64 `[n]` to write the tokens to.
             logprobs_out: float32 `[n]` for each token's log-probability under the final
                 distribution: 0 for a skipped row and NaN for a failed one.
+            kept_out: int32 `[n, words]`, laid out as a bitmask, for the tokens that each draw could
+                have given. A skipped or failed row has none.
 
         Returns:
             int64 `[n]`: `out`, or a fresh tensor.
         """
-        tokens: torch.Tensor = self._serve(
-            Request(logits, bitmask, slots, out, logprobs_out)
-        ).tokens
+        request = Request(logits, bitmask, slots, out, logprobs_out)
+        request.kept = kept_out
+        tokens: torch.Tensor = self._serve(request).tokens
         return tokens
 
     def step_with_logprobs(
@@ -157,13 +160,14 @@ class Sampler(PickledByName):
         mode: str = "raw",
         out: Draws | None = None,
         head: OutputHead | None = None,
+        kept_out: torch.Tensor | None = None,
     ) -> Draws:
         """Does what `step` does, and reports log-probabilities and entropy with the tokens.
 
         A skipped row has a log-probability and an entropy of 0, and a failed row has NaN.
 
         Args:
-            logits: as for `step`, and so are `bitmask` and `slots`.
+            logits: as for `step`, and so are `bitmask`, `slots` and `kept_out`.
             top: how many of the likeliest tokens to list for each row, up to 1,024.
             mode: the distribution to report. "raw" is the softmax of the logits as given, "scaled"
                 the same at the row's temperature (1 in place of 0), and "processed" what
@@ -177,7 +181,8 @@ class Sampler(PickledByName):
         if out is not None and not isinstance(out, Draws):
             raise TypeError(f"out must be a Draws, not {type(out).__name__}")
         tokens, report = (out[0], Report(mode, top, out[1:])) if out else (None, Report(mode, top))
-        served = self._serve(Request(logits, bitmask, slots, tokens, report=report, head=head))
+        request = Request(logits, bitmask, slots, tokens, report=report, head=head, kept=kept_out)
+        served = self._serve(request)
         return out or Draws(served.tokens, *report.figures)
 
     def step_from_hidden(
@@ -255,16 +260,17 @@ class Sampler(PickledByName):
         top: int = 0,
         mode: str = "raw",
         head: OutputHead | None = None,
+        kept_out: torch.Tensor | None = None,
     ) -> tuple[Draws, torch.Tensor]:
         """Does what `verify` does, and reports on each position as `step_with_logprobs` does.
 
         Returns:
-            `Draws` with a second dimension of positions, and `verify`'s counts. A position that
-            is not reached has the figures of a skipped row.
+            `Draws` with a second dimension of positions, which `kept_out` has too, and `verify`'s
+            counts. A position that is not reached has the figures of a skipped row.
         """
         report = Report(mode, top)
         served = self._serve(
-            Request(logits, bitmask, slots, None, None, VERIFY, drafts, report, head)
+            Request(logits, bitmask, slots, None, None, VERIFY, drafts, report, head, kept=kept_out)
         )
         return Draws(served.tokens, *report.figures), served.counts
 
@@ -426,7 +432,7 @@ class Sampler(PickledByName):
         rows = check_request(request, state, device, self._slots_on_host)
         if self._alarm and self._alarm.is_heard():
             self._check()
-        if (report := request.report) and not all(map(torch.Tensor.is_contiguous, report.figures)):
+        if (request.report or request.kept is not None) and has_strided_outputs(request):
             backend = ThroughCopies(backend, device)
         add_outputs(request, rows, self._new_tokens)
         if rows:

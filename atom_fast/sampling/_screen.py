@@ -6,7 +6,7 @@ import torch
 
 from atom_fast import _native
 from atom_fast._adapters.writes import typed
-from atom_fast._contract.request import VERIFY, Backend, Request, Tables
+from atom_fast._contract.request import VERIFY, Backend, Mode, Request, Tables
 from atom_fast.sampling._arguments import refuse_rows
 from atom_fast.sampling._backends import CpuBackend
 from atom_fast.sampling._head import OutputHead
@@ -34,8 +34,8 @@ def take_hidden(request: Request, state: Tables, device: torch.device) -> torch.
 def write_logits(request: Request, hidden: torch.Tensor, backend: Backend) -> None:
     """They are good for this request alone."""
     head: OutputHead = request.head
-    # A log-probability depends on every logit.
-    if not isinstance(backend, CpuBackend) or request.report is not None:
+    reports_logits = request.report is not None and request.report.code is not Mode.PROCESSED
+    if not isinstance(backend, CpuBackend) or reports_logits:
         request.logits = head.logits(hidden).view(request.logits.shape)
         return
     table = None if backend.unscreened_calls else head._table.current()

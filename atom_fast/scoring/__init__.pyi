@@ -1,3 +1,4 @@
+from ._kept_logprobs import kept_logprobs as kept_logprobs
 from ._nats import token_nats as token_nats
 from ._new_tokens import new_tokens as new_tokens
 from ._new_tokens import sign_code as sign_code

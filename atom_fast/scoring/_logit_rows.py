@@ -5,7 +5,7 @@ import torch
 from atom_fast._base.tensors import LOGIT_TYPES, check_tensor
 from atom_fast.reference.nats import IGNORED
 
-_LOGIT_TYPES = (*LOGIT_TYPES, torch.float64)
+FLOAT_TYPES = (*LOGIT_TYPES, torch.float64)
 _TARGET_TYPES = (torch.int64, torch.int32, torch.int16, torch.uint32, torch.uint16, torch.uint8)
 
 
@@ -23,16 +23,21 @@ def row_offsets(logits: torch.Tensor) -> torch.Tensor:
     return offsets
 
 
-def check_tensors(logits: torch.Tensor, targets: torch.Tensor) -> None:
-    check_tensor("logits", logits, _LOGIT_TYPES)
+def check_tensors(
+    rows: torch.Tensor,
+    targets: torch.Tensor,
+    name: str = "logits",
+    last: str = "the vocabulary's size",
+) -> None:
+    check_tensor(name, rows, FLOAT_TYPES)
     check_tensor("targets", targets, _TARGET_TYPES)
-    if logits.ndim == 0 or logits.shape[:-1] != targets.shape:
+    if rows.ndim == 0 or rows.shape[:-1] != targets.shape:
         raise ValueError(
-            "logits must have the shape of targets and then the vocabulary's size, "
-            f"but logits is {list(logits.shape)} and targets is {list(targets.shape)}"
+            f"{name} must have the shape of targets and then {last}, "
+            f"but {name} is {list(rows.shape)} and targets is {list(targets.shape)}"
         )
-    if logits.device != targets.device:
-        raise ValueError(f"logits is on {logits.device}, but targets is on {targets.device}")
+    if rows.device != targets.device:
+        raise ValueError(f"{name} is on {rows.device}, but targets is on {targets.device}")
 
 
 def check_range(targets: torch.Tensor, vocab_size: int) -> None:

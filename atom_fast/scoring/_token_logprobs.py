@@ -13,6 +13,7 @@ from atom_fast._base.arguments import non_negative
 from atom_fast._base.pickles import PickledByName
 from atom_fast.kernels.backends import choose_backend
 from atom_fast.reference import token_logprobs as reference
+from atom_fast.scoring._kept_sets import checked_sets
 from atom_fast.scoring._logit_rows import check_range, check_tensors, native_layout, row_offsets
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -32,7 +33,12 @@ class TokenLogprobs(PickledByName, _Fields):
 
 
 def token_logprobs(
-    logits: Tensor, targets: Tensor, *, temperature: float = 1.0, backend: str = "auto"
+    logits: Tensor,
+    targets: Tensor,
+    *,
+    temperature: float = 1.0,
+    kept: Tensor | None = None,
+    backend: str = "auto",
 ) -> TokenLogprobs:
     """Each target's log-probability under `softmax(logits / temperature)`, and that one's entropy.
 
@@ -47,8 +53,15 @@ def token_logprobs(
     A target of -100 gives 0 for both and for its row's gradient, and the row is not read. A logit
     of -inf has probability 0. A row with a NaN, a +inf, or nothing but -inf gives NaN. On a GPU,
     checking the targets waits for the device once.
+
+    `kept` is integer `[..., k]`: the ids that each token was drawn from, padded with -1. Both
+    results are then those of the softmax over these ids alone.
     """
     check_tensors(logits, targets)
+    if kept is not None:
+        sets = checked_sets(kept, targets, logits.shape[-1])
+        members = logits.gather(-1, kept.long().where(sets.is_member, 0))
+        logits, targets = members.where(sets.is_member, -math.inf), sets.places
     if isinstance(temperature, Tensor) and temperature.requires_grad:
         raise ValueError("temperature gets no gradient: to learn it, divide the logits by it")
     # As a number, each new temperature would compile the caller again.

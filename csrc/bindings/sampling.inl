@@ -33,6 +33,7 @@ struct Names {
   PyObject* tokens = PyUnicode_InternFromString("tokens");
   PyObject* logprobs = PyUnicode_InternFromString("logprobs");
   PyObject* probabilities = PyUnicode_InternFromString("probabilities");
+  PyObject* kept = PyUnicode_InternFromString("kept");
   PyObject* kind = PyUnicode_InternFromString("kind");
   PyObject* drafts = PyUnicode_InternFromString("drafts");
   PyObject* counts = PyUnicode_InternFromString("counts");
@@ -171,6 +172,9 @@ class SamplerTables {
     if (has_positions) request.counts = column_of(field(names().counts), "counts", true);
     if (kind == kProbabilities) {
       request.probabilities = static_cast<float*>(memory_of(field(names().probabilities), "out"));
+    }
+    if (const py::object kept = field(names().kept); !kept.is_none()) {
+      request.kept = memory_of(kept, "kept_out");
     }
     if (const py::object report = field(names().report); !report.is_none()) {
       request.reports = reports_of(report, last);

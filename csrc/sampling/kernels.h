@@ -23,6 +23,7 @@ struct Wanted {
   std::int32_t* token;
   float* logprob;        // of the token
   float* probabilities;  // zeros on entry
+  char* kept;            // words of bits, which are zeros on entry
   Report* report;        // needs `token`
 };
 

@@ -35,6 +35,13 @@ void write_probabilities(const Scores& scores, const Words& words, const Weigher
   }
 }
 
+void write_kept(const Scores& scores, const Words& words, Cut cut, char* out) {
+  for (std::size_t index = 0; index < words.count; ++index) {
+    const std::uint32_t bits = scores.kept(words.ids[index], cut).allowed_bits();
+    std::memcpy(out + words.ids[index] * sizeof bits, &bits, sizeof bits);
+  }
+}
+
 }  // namespace
 
 Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace, Wanted wanted) {
@@ -66,6 +73,7 @@ Status sample_row(const RowView& row, const Logits& logits, Workspace& workspace
   if (wanted.probabilities) {
     write_probabilities(scores, words, weigher, cut, total, row.vocab_size, wanted.probabilities);
   }
+  if (wanted.kept) write_kept(scores, words, cut, wanted.kept);
   if (wanted.token) {
     const Winner winner = draw(row.header, scores, words, weigher, cut, workspace);
     if (winner.id < 0) return Status::kNoAllowedToken;

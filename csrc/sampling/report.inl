@@ -88,10 +88,7 @@ inline void list_best(const Scores& scores, Words& words, Cut cut, Workspace& wo
   for (std::size_t index = 0; index < words.count; ++index) {
     const std::int32_t word = words.ids[index];
     const Word kept = scores.kept(word, cut);
-    std::uint32_t bits = 0;
-    for (int part = 0; part < kParts; ++part) {
-      bits |= lane_bits(kept.parts[part] > -kInfinity) << part * kLanes;
-    }
+    std::uint32_t bits = kept.allowed_bits();
     for (; bits && report.count < report.top; bits &= bits - 1) {
       const int place = __builtin_ctz(bits);
       report.listed[report.count++] = {word * kWord + place, kept.at(place)};

@@ -9,6 +9,13 @@ struct Word {
 
   float at(int place) const { return parts[place / kLanes][place % kLanes]; }
   float best() const { return fold_lanes(fold_vectors<kParts>(parts, Largest{}), Largest{}); }
+
+  std::uint32_t allowed_bits() const {
+    std::uint32_t bits = 0;
+    for (int part = 0; part < kParts; ++part)
+      bits |= lane_bits(parts[part] > -kInfinity) << part * kLanes;
+    return bits;
+  }
 };
 
 // Ranking is by score and then by id, so what any filter keeps is told by its last token.

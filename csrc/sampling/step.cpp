@@ -91,6 +91,7 @@ Status draw(const RowView& row, const Request& request, Position at, Workspace& 
     if (wanted.token) *wanted.token = *token;
     if (wanted.logprob) *wanted.logprob = 0;
     if (wanted.probabilities) wanted.probabilities[*token] = 1;
+    if (wanted.kept) wanted.kept[*token / 8] = 1 << *token % 8;
     if (Report* const report = wanted.report; report && report->mode == Mode::kProcessed) {
       report->logprob = report->entropy = 0;
       report->listed[report->count++] = {*token, 0};
@@ -122,6 +123,13 @@ float* cleared_probabilities(const Tables& tables, const Request& request, std::
   return row;
 }
 
+char* cleared_kept(const Tables& tables, const Request& request, std::size_t output) {
+  if (!request.kept) return nullptr;
+  const std::size_t bytes = words_for(tables.vocab_size) * sizeof(std::uint32_t);
+  return static_cast<char*>(
+      std::memset(static_cast<char*>(request.kept) + output * bytes, 0, bytes));
+}
+
 void put_draw(const Request& request, std::size_t output, std::int64_t token, float logprob,
               const Report& report) {
   if (request.tokens.first) put(request.tokens, output, token);
@@ -134,6 +142,7 @@ void put_blank(const Tables& tables, const Request& request, std::size_t output,
   Report report(request.reports.mode, request.reports.top);
   if (!failed) report.logprob = report.entropy = 0;
   put_draw(request, output, request.fill_token, report.logprob, report);
+  cleared_kept(tables, request, output);
   float* const row = cleared_probabilities(tables, request, output);
   if (row && std::uint32_t(request.fill_token) < tables.vocab_size) row[request.fill_token] = 1;
 }
@@ -157,10 +166,10 @@ Status serve_row(const Tables& tables, const Request& request, std::size_t slot,
     std::int32_t token = 0;
     float logprob = 0;
     Report report(request.reports.mode, request.reports.top);
-    const Wanted wanted{request.tokens.first ? &token : nullptr,
-                        request.logprobs.first ? &logprob : nullptr,
-                        cleared_probabilities(tables, request, output),
-                        request.reports.logprobs ? &report : nullptr};
+    const Wanted wanted{
+        request.tokens.first ? &token : nullptr, request.logprobs.first ? &logprob : nullptr,
+        cleared_probabilities(tables, request, output), cleared_kept(tables, request, output),
+        request.reports.logprobs ? &report : nullptr};
     const Status status = draw(row, request, at, workspace, wanted);
     if (tables.histories && row.history.size > length) tables.histories->cut(slot, length);
     if (status != Status::kOk) return status;

@@ -54,6 +54,7 @@ struct Request {
   Column tokens{};                 // int64
   Column logprobs{};               // float32
   float* probabilities = nullptr;  // contiguous, with vocab_size columns
+  void* kept = nullptr;            // int32, contiguous, with a column for each word
   Reports reports{};               // needs `tokens`
   Column counts{};                 // int64, the tokens that each row recorded
   bool record = false;

@@ -4,9 +4,10 @@ import dataclasses
 import json
 
 import pytest
+import torch
 from click.testing import CliRunner
 
-from atom_fast import AtomTokenizer, SamplingParams, generate, invariant
+from atom_fast import AtomTokenizer, SamplerLogitsProcessor, SamplingParams, generate, invariant
 from atom_fast._adapters import hub
 from atom_fast.cli import main
 from tests.grammar.tokenizing import new_llama
@@ -51,6 +52,26 @@ def test_a_thought_is_closed_wherever_it_was_opened(thinker, count_prompt, draft
         [7] * 6,
         [start, 7, 7, 7, end, 7],
     ]
+
+
+def test_each_thought_has_the_whole_budget_in_our_loop_and_in_theirs(thinker):
+    model, tokenizer = thinker
+    tags = {"thinking_start": [5], "thinking_end": [8, 9]}
+    params = SamplingParams(thinking_budget=2, **tags, allowed_tokens=[7], forced={2: 5}, seed=0)
+    prompt, expected = [6, 5, 7, 7, 8], [9, 7, 5, 7, 7, 8, 9, 7]
+    assert generate(model, tokenizer, [prompt], params, max_new_tokens=8)[0].tokens == expected
+    processors = [SamplerLogitsProcessor(params)]
+    ids = model.generate(torch.tensor([prompt]), logits_processor=processors, max_new_tokens=8)
+    assert ids[0, 5:].tolist() == expected
+
+
+def test_a_tokenizer_may_have_breakers_that_the_model_lacks(thinker):
+    wider, params = new_llama(), SamplingParams(dry_multiplier=1, seed=0)
+    wider.add_tokens(["<think>", "</think>", "tool:"])
+    found, expected = (
+        generate(thinker[0], x, [[5]], params, max_new_tokens=9) for x in (wider, thinker[1])
+    )
+    assert found == expected
 
 
 def test_a_tokenizer_without_tags_is_refused():

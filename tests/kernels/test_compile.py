@@ -32,7 +32,7 @@ def compiled_for(arch):
 def test_every_variant_compiles_well(arch, dtype):
     variants = [each for each in compiled_for(arch) if each["dtype"] == dtype]
     found = {(each["kernel"], each["aligned"]): each for each in variants}
-    assert len(found) == 30
+    assert len(found) == 32
     assert {name: each["spilled_bytes"] for name, each in found.items()} == dict.fromkeys(found, 0)
     assert min(each["programs_per_processor"] for each in variants) >= 2
 

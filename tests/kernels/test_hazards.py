@@ -60,7 +60,9 @@ def busy_batch():
             rows.step(logits[:1], slots=slots[6:], logprobs_out=torch.zeros(1))
         rows.reset(0, FURTHER, history=[*HISTORY, *HISTORY[:9], *HISTORY[5:9]])
         with recorded() as further:
-            rows.step_with_logprobs(logits[:1], slots=slots[2:3], top=3, mode="processed")
+            rows.step_with_logprobs(
+                logits[:1], slots=slots[2:3], top=3, mode="processed", kept_out=bitmask[:1].clone()
+            )
     return shares, step, report, dialect, further
 
 

@@ -78,10 +78,10 @@ def _goes_on(atomizer):
 
 
 def _released_fields(result):
-    """The fields that came later must be None, or they show."""
-    later = {"logprobs", "top_logprobs", "error"}
+    """The fields that came later must be None or empty, or they show."""
+    later = {"logprobs", "top_logprobs", "error", "kept", "prompt_tokens"}
     fields = dataclasses.asdict(result).items()
-    return {name: value for name, value in fields if name not in later or value is not None}
+    return {name: value for name, value in fields if name not in later or value not in (None, ())}
 
 
 def _sampler():

@@ -7,8 +7,10 @@ import numpy as np
 
 from atom_fast import SamplingParams, Status
 from atom_fast._base.bitmask import WORD
+from atom_fast._contract.request import Mode
 from atom_fast.reference import noise
 from atom_fast.reference import sampler as reference
+from atom_fast.reference.report import ranking
 from tests.sampling.helpers import assert_distribution
 
 NUCLEUS_MARGIN = 1e-6
@@ -29,6 +31,10 @@ class Case:
     def distribution(self, **changes):
         params = dataclasses.replace(self.params, **changes) if changes else self.params
         return reference.probabilities(self.logits, params, self.history, self.step, self.bitmask)
+
+    def kept(self):
+        inputs = self.logits, self.params, self.history, self.step, self.bitmask
+        return sorted(ranking(Mode.PROCESSED, *inputs).tokens.tolist())
 
     def failure(self):
         try:
