@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from atom_fast._adapters.generation import config_up_to, rule_alone, rules_of
@@ -13,11 +13,12 @@ from atom_fast._contract.checks import MAX_HISTORY
 from atom_fast._contract.params import checked_params, with_defaults_of
 from atom_fast.decoding._prompts import Prompt
 from atom_fast.decoding._text import checked_stops
-from atom_fast.grammar import Grammar, Vocabulary, vocabulary_of
+from atom_fast.grammar import Grammar, Vocabulary, grammar_of, vocabulary_of
 from atom_fast.sampling import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Grammars = Grammar | str | Sequence[Grammar | str | None] | None
+_Grammar = Grammar | str | Mapping[str, Any] | type | None
+Grammars = _Grammar | Sequence[_Grammar]
 
 _PARAMETERS_OF_RULES = {
     "repetition_penalty": ["repetition_penalty"],
@@ -114,15 +115,17 @@ def grammars_of_rows(
     rows = len(prompts)
     is_list = isinstance(grammar, Sequence) and not isinstance(grammar, str)
     given: Sequence[Any] = one_per_row("grammar", grammar, rows) if is_list else [grammar] * rows
-    for each in given:
-        if not isinstance(each, Grammar | str | None):
-            raise TypeError(f"grammar must be a Grammar or GBNF text, not {type(each).__name__}")
     vocabulary = functools.cache(lambda chat: model_vocabulary(model, tokenizer, chat=chat))
-    compiled = functools.cache(lambda text, chat: Grammar(text, vocabulary(chat)))
-    return [
-        compiled(each, prompt.is_chat) if isinstance(each, str) else each
-        for each, prompt in zip(given, prompts, strict=True)
-    ]
+    compiled: dict[object, Grammar] = {}
+
+    def of(each: Any, chat: bool) -> Grammar | None:
+        if isinstance(each, Grammar | None):  # These need no tokenizer.
+            return each
+        if (key := (each if isinstance(each, str) else id(each), chat)) not in compiled:
+            compiled[key] = grammar_of(each, vocabulary(chat))
+        return compiled[key]
+
+    return [of(each, prompt.is_chat) for each, prompt in zip(given, prompts, strict=True)]
 
 
 def warn_of_replaced_rules(model: Any, params: list[SamplingParams], count_prompt: bool) -> None:

@@ -7,4 +7,5 @@ from ._vocabularies import Vocabulary as Vocabulary
 
 # isort: split
 # For the rest of the package, and not public.
+from ._grammars import grammar_of as grammar_of
 from ._vocabularies import vocabulary_of as vocabulary_of

@@ -10,7 +10,8 @@ from atom_fast.grammar._guided import GuidedWalk, regex_engine, schema_engine
 from atom_fast.grammar._matcher import Engine, Matcher
 from atom_fast.grammar._network import compile_network
 from atom_fast.grammar._processor import GrammarProcessor
-from atom_fast.grammar._schema import schema_text
+from atom_fast.grammar._pydantic import is_model, model_schema
+from atom_fast.grammar._schema import kind_of, schema_text
 from atom_fast.grammar._vocabularies import Vocabulary, vocabulary_of
 from atom_fast.reference import gbnf
 
@@ -25,9 +26,10 @@ class Grammar(PickledByName):
 
     @classmethod
     def from_json_schema(
-        cls, schema: str | bool | Mapping[str, Any], vocabulary: Vocabulary
+        cls, schema: str | bool | Mapping[str, Any] | type, vocabulary: Vocabulary
     ) -> "Grammar":
-        """JSON that is valid under `schema`, through llguidance."""
+        """JSON that is valid under `schema`, which may be a Pydantic model. Needs llguidance."""
+        schema = model_schema(schema) if is_model(schema) else schema
         return cls._of("json_schema-v2", schema_text(schema), vocabulary)
 
     @classmethod
@@ -88,6 +90,18 @@ class GrammarSampler(PickledByName):
     def logits_processor(self) -> GrammarProcessor:
         """A callable from `(ids, scores)` to masked scores, for one generation."""
         return self._grammar.logits_processor()
+
+
+def grammar_of(given: Any, vocabulary: Vocabulary) -> Grammar:
+    """From a `Grammar`, GBNF text, a JSON Schema as a mapping, or a Pydantic model."""
+    if isinstance(given, Grammar):
+        return given
+    if isinstance(given, str):
+        return Grammar(given, vocabulary)
+    if isinstance(given, Mapping) or is_model(given):
+        return Grammar.from_json_schema(given, vocabulary)
+    kinds = "a Grammar, GBNF text, a JSON Schema dict or a Pydantic model class"
+    raise TypeError(f"grammar must be {kinds}, not {kind_of(given)}")
 
 
 def _gbnf_engine(text: str, vocabulary: Vocabulary, start: str, cache_bytes: int) -> Engine:

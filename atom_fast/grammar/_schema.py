@@ -64,9 +64,16 @@ _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\.", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 
-def schema_text(schema: str | bool | Mapping[str, Any]) -> str:
+def kind_of(given: Any) -> str:
+    if isinstance(given, type):
+        return f"the class {given.__name__}"
+    return "an instance of " * hasattr(given, "model_json_schema") + type(given).__name__
+
+
+def schema_text(schema: Any) -> str:
     if not isinstance(schema, str | bool | Mapping):
-        raise TypeError(f"schema must be a dict, a bool or JSON text, not {type(schema).__name__}")
+        kinds = "a dict, a bool, JSON text or a Pydantic model class"
+        raise TypeError(f"schema must be {kinds}, not {kind_of(schema)}")
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         parsed = dict(parsed) if isinstance(parsed, Mapping) else parsed
