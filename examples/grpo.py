@@ -28,7 +28,8 @@ class Trainer(GRPOTrainer):  # type: ignore[misc]
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any) -> tuple[Any, Any, Any]:
         # With no seed, each call takes one from torch, which the trainer has seeded.
-        params = SamplingParams(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p)
+        filters = {"top_k": self.top_k, "top_p": self.top_p, "min_p": self.min_p or 0}
+        params = SamplingParams(temperature=self.temperature, **filters)
         made = generate(
             self.model,
             self.processing_class,
@@ -43,7 +44,9 @@ class Trainer(GRPOTrainer):  # type: ignore[misc]
 
 def score_kept_sets(model: Any, temperature: float) -> None:
     """Answers in place of TRL's fused head. Inside `forward`, it is also inside a DDP wrapper."""
-    usual = model.forward
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
+    usual, head, config = model.forward, model.get_output_embeddings(), model.config
+    scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
 
     @functools.wraps(usual)
     def forward(*args: Any, support_ids: torch.Tensor | None = None, **given: Any) -> Any:
@@ -54,10 +57,13 @@ def score_kept_sets(model: Any, temperature: float) -> None:
         )
         logprobs, entropy = kept_logprobs(
             trunk.last_hidden_state[:, :-1],
-            model.lm_head.weight,
+            head.weight,
             given["labels"][:, 1:],
             support_ids[:, 1:],
+            bias=head.bias,
             temperature=temperature,
+            scale=scale,
+            softcap=getattr(config, "final_logit_softcapping", None),
         )
         return FusedCausalLMOutput(log_probs=logprobs, entropy=entropy)
 
@@ -72,7 +78,7 @@ def capitals(completions: list[Any], **_: Any) -> list[float]:
 def new_trainer(model: Any, tokenizer: Any, folder: str, **changes: Any) -> Trainer:
     settings = {
         **{"temperature": 1.0, "top_k": 512, "top_p": 0.95, "max_completion_length": 16},
-        **{"num_generations": 8, "per_device_train_batch_size": 16},
+        **{"num_generations": 8, "per_device_train_batch_size": 16, "disable_dropout": True},
         **{"learning_rate": 1e-4, "max_steps": 20, "logging_steps": 1, "save_strategy": "no"},
         **{"use_cpu": model.device.type == "cpu", "gradient_checkpointing": False, "bf16": False},
     }

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,11 @@ from atom_fast.scoring._logit_rows import FLOAT_TYPES, check_tensors
 from atom_fast.scoring._token_logprobs import TokenLogprobs, token_logprobs
 
 _BLOCK_WEIGHTS = 1 << 20  # So many are widened at a time.
+
+# torch warns only once. A filter around each call would make Python repeat everyone's warnings.
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+    torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 def kept_logprobs(
@@ -43,8 +48,10 @@ def kept_logprobs(
     """
     check_tensors(hidden, targets, "hidden", "the head's width")
     vocab_size, width = check_tensor("weight", weight, FLOAT_TYPES, 2)
-    if hidden.shape[-1] != width or not width:
+    if hidden.shape[-1] != width:
         raise ValueError(f"hidden has {hidden.shape[-1]} columns, but weight has {width}")
+    if not width:
+        raise ValueError("hidden and weight must have at least one column")
     if bias is not None and check_tensor("bias", bias, FLOAT_TYPES, 1)[0] != vocab_size:
         raise ValueError(f"bias has {len(bias)} values, but weight has {vocab_size} rows")
     for name, each in (("weight", weight), ("bias", bias)):
@@ -93,28 +100,44 @@ class _Products(torch.autograd.Function):
     """`hidden[position] @ weight[id]` for each pair, in float64. Each row is read once."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight, positions, ids)
+    def forward(hidden: Tensor, weight: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
         states = hidden.double()
         products = states.new_zeros(len(ids))
         for block in _blocks(ids, weight.shape[1]):
             parts = block.bounds, positions[block.pairs], products[block.pairs]
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-                shape = len(block.ids), len(states)
-                wanted = torch.sparse_csr_tensor(*parts, shape, check_invariants=False)
+            wanted = torch.sparse_csr_tensor(
+                *parts, (len(block.ids), len(states)), device=ids.device, check_invariants=False
+            )
             rows = weight.index_select(0, block.ids).double()
             products[block.pairs] = torch.sparse.sampled_addmm(wanted, rows, states.T).values()
         return products
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, positions, ids = ctx.saved_tensors
+        gradients = _Gradients.apply(*ctx.saved_tensors, by_product, ctx.needs_input_grad)  # type: ignore[no-untyped-call]
+        return *gradients, None, None
+
+
+class _Gradients(torch.autograd.Function):
+    """`once_differentiable` would let a penalty on the gradient pass for a constant."""
+
+    @staticmethod
+    def forward(
+        hidden: Tensor,
+        weight: Tensor,
+        positions: Tensor,
+        ids: Tensor,
+        by_product: Tensor,
+        needed: tuple[bool, ...],
+    ) -> tuple[Tensor | None, Tensor | None]:
         dtype = torch.promote_types(torch.promote_types(hidden.dtype, weight.dtype), torch.float32)
         states, by_product = hidden.to(dtype), by_product.to(dtype)
-        of_hidden = torch.zeros_like(states) if ctx.needs_input_grad[0] else None
-        of_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        of_hidden = torch.zeros_like(states) if needed[0] else None
+        of_weight = torch.zeros_like(weight) if needed[1] else None
         for block in _blocks(ids, weight.shape[1]):
             places, factors = positions[block.pairs], by_product[block.pairs]
             if of_weight is not None:
@@ -122,12 +145,23 @@ class _Products(torch.autograd.Function):
                 of_weight.index_copy_(0, block.ids, sums.to(weight.dtype))
             if of_hidden is not None:
                 places, order = places.sort(stable=True)
-                distinct, counts = places.unique_consecutive(return_counts=True)
+                distinct, counts = places.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
                 numbers = torch.searchsorted(block.bounds, order, right=True) - 1
                 rows = weight.index_select(0, block.ids).to(dtype)
                 sums = _weighted_sums(rows, numbers, counts.cumsum(0) - counts, factors[order])
                 of_hidden.index_add_(0, distinct, sums)
-        return of_hidden, of_weight, None, None
+        return of_hidden, of_weight
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "kept_logprobs cannot be differentiated twice: "
+            "use torch's log_softmax where a second derivative is needed"
+        )
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, factors: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """`kept_logprobs` and `token_logprobs(kept=)`, against float64 and against the sampler."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -84,6 +85,42 @@ def test_gradcheck():
     assert torch.autograd.gradcheck(run, leaves)
 
 
+def test_a_penalty_on_the_gradient_does_not_pass_for_a_constant():
+    hidden, weight, _, targets, kept = inputs()
+    loss = kept_logprobs(hidden, weight, targets, kept).logprobs.sum()
+    (gradient,) = torch.autograd.grad(loss, hidden, create_graph=True)
+    with pytest.raises(RuntimeError, match="kept_logprobs cannot be differentiated twice"):
+        torch.autograd.grad(loss + gradient.square().sum(), weight)
+
+
+def test_torch_func_takes_the_gradient():
+    hidden, weight, _, targets, kept = inputs()
+
+    def loss(*leaves):
+        return kept_logprobs(*leaves, targets, kept).logprobs.sum()
+
+    expected = torch.autograd.grad(loss(hidden, weight), (hidden, weight))
+    torch.testing.assert_close(torch.func.grad(loss, (0, 1))(hidden, weight), expected)
+
+
+def test_the_default_device_does_not_count():
+    hidden, weight, _, targets, kept = inputs()
+    expected = kept_logprobs(hidden, weight, targets, kept)
+    with torch.device("meta"):
+        found = kept_logprobs(hidden, weight, targets, kept)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_a_training_loop_shows_its_own_warnings_once():
+    hidden, weight, _, targets, kept = inputs()
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("the trainer's", stacklevel=1)
+            kept_logprobs(hidden, weight, targets, kept)
+    assert [str(each.message) for each in shown] == ["the trainer's"]
+
+
 def test_only_the_kept_rows_and_the_scored_positions_are_read():
     hidden, weight, _, targets, kept = inputs(most=8)
     expected = kept_logprobs(hidden, weight, targets, kept)
@@ -148,6 +185,7 @@ def test_bad_sets(from_hidden, kept, message):
     ("changes", "message"),
     [
         ({"weight": torch.zeros(3, 4)}, "hidden has 3 columns, but weight has 4"),
+        ({"hidden": torch.zeros(1, 0), "weight": torch.zeros(3, 0)}, "at least one column"),
         ({"hidden": torch.zeros(2, 3)}, "hidden must have the shape of targets"),
         ({"bias": torch.zeros(2)}, "bias has 2 values"),
         ({"weight": torch.zeros(3, 3, device="meta")}, "weight is on meta"),
