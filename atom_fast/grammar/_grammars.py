@@ -1,7 +1,8 @@
 """A grammar, compiled for one vocabulary."""
 
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from atom_fast import _migrations, _native
@@ -10,12 +11,12 @@ from atom_fast.grammar._guided import GuidedWalk, regex_engine, schema_engine
 from atom_fast.grammar._matcher import Engine, Matcher
 from atom_fast.grammar._network import compile_network
 from atom_fast.grammar._processor import GrammarProcessor
-from atom_fast.grammar._pydantic import is_model, model_schema
-from atom_fast.grammar._schema import kind_of, schema_text
-from atom_fast.grammar._vocabularies import Vocabulary, vocabulary_of
+from atom_fast.grammar._schema import is_model, kind_of, schema_text
+from atom_fast.grammar._vocabularies import GrammarError, Vocabulary, vocabulary_of
 from atom_fast.reference import gbnf
 
 _CACHE_BYTES = 128 << 20
+_ESCAPES = {code: f"\\x{code:02X}" for code in (*range(0x20), *b'"\\')}
 
 
 class Grammar(PickledByName):
@@ -25,11 +26,30 @@ class Grammar(PickledByName):
         self._compile("gbnf", text, vocabulary, start, _CACHE_BYTES)
 
     @classmethod
+    def from_choices(cls, choices: Iterable[str], vocabulary: Vocabulary) -> "Grammar":
+        """Exactly one of these texts."""
+        if isinstance(choices, str | bytes) or not isinstance(choices, Iterable):
+            raise TypeError(f"choices must be a list of texts, not {choices!r:.60}")
+        literals = []
+        for number, choice in enumerate(choices):
+            if not isinstance(choice, str):
+                raise TypeError(f"choice {number} must be a str, not {choice!r:.60}")
+            if re.search("[\ud800-\udfff]", choice):
+                raise GrammarError(f"choice {number} is not valid Unicode: it has a lone surrogate")
+            literals.append(f'"{choice.translate(_ESCAPES)}"')
+        if not literals:
+            raise GrammarError("choices is empty: an output needs at least one")
+        return cls(f"root ::= {' | '.join(literals)}", vocabulary)
+
+    @classmethod
     def from_json_schema(
         cls, schema: str | bool | Mapping[str, Any] | type, vocabulary: Vocabulary
     ) -> "Grammar":
         """JSON that is valid under `schema`, which may be a Pydantic model. Needs llguidance."""
-        schema = model_schema(schema) if is_model(schema) else schema
+        if is_model(schema):
+            from atom_fast.grammar._pydantic import model_schema
+
+            schema = model_schema(schema)
         return cls._of("json_schema-v2", schema_text(schema), vocabulary)
 
     @classmethod

@@ -1,5 +1,6 @@
 """JSON Schema and regular expressions: llguidance, as an engine for `Matcher`."""
 
+import contextlib
 import copy
 import ctypes
 import json
@@ -13,7 +14,7 @@ import numpy as np
 from atom_fast._base.bitmask import Words, pack_bits, unpack_bits
 from atom_fast._base.errors import GrammarError
 from atom_fast._base.extras import import_extra
-from atom_fast.grammar._schema import corrected
+from atom_fast.grammar._schema import DEFINITIONS, corrected, fields_of, subschemas, unwrapped
 from atom_fast.grammar._schema_lark import schema_lark
 from atom_fast.grammar._vocabularies import Vocabulary
 
@@ -25,6 +26,33 @@ _LARK_PLACES = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>.*", 
 
 
 def schema_engine(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
+    try:
+        return _schema_walk(text, vocabulary)
+    except GrammarError as error:
+        with contextlib.suppress(RecursionError):
+            if name := _field_at_fault(text, vocabulary, str(error)):
+                raise GrammarError(f"in {name}: {error}") from None
+        raise
+
+
+def _field_at_fault(text: str, vocabulary: Vocabulary, message: str) -> str | None:
+    """llguidance names no place, so this looks for a field that gives the same error alone."""
+    root = unwrapped(json.loads(text))
+    tables = {name: root[name] for name in DEFINITIONS if isinstance(root.get(name), dict)}
+    for name, field in fields_of(root):
+        used = set(map(id, subschemas(field, root)))
+        alone = {"allOf": [field], "x-guidance": root["x-guidance"]}
+        for kind, table in tables.items():
+            alone[kind] = {key: each for key, each in table.items() if id(each) in used}
+        try:
+            _schema_walk(json.dumps(alone), vocabulary)
+        except GrammarError as error:
+            if str(error).partition("\n")[0] == message.partition("\n")[0]:  # Later lines vary.
+                return name
+    return None
+
+
+def _schema_walk(text: str, vocabulary: Vocabulary) -> "GuidedWalk":
     try:
         lark = schema_lark(corrected(text))
     except (TypeError, AttributeError, RecursionError) as error:

@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from atom_fast._base.errors import GrammarError
-
-Schema = dict[str, Any]
+from atom_fast.grammar._schema_terms import Schema as Schema
+from atom_fast.grammar._schema_terms import restate_keys, restate_string
 
 DEFINITIONS = ("$defs", "definitions")
 _HOLD_BY_NAME = ("properties", "patternProperties")
@@ -33,6 +33,8 @@ CONSTRAINTS = frozenset(
 _NOTE = re.compile(
     r"(\$|x-|content).*|title|description|default|examples|deprecated|(read|write)Only|definitions"
 )
+
+_MOST_FIELDS = 500  # That are searched for the cause of an error.
 
 # Room for a new line and deep indentation, but not for a model to pad for ever.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
@@ -64,10 +66,15 @@ _PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\.", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
 
+def is_model(given: Any) -> bool:
+    """Whether it is a Pydantic model's class, without an import of pydantic."""
+    return isinstance(given, type) and hasattr(given, "model_json_schema")
+
+
 def kind_of(given: Any) -> str:
     if isinstance(given, type):
         return f"the class {given.__name__}"
-    return "an instance of " * hasattr(given, "model_json_schema") + type(given).__name__
+    return "an instance of " * is_model(type(given)) + type(given).__name__
 
 
 def schema_text(schema: Any) -> str:
@@ -84,10 +91,12 @@ def schema_text(schema: Any) -> str:
 
 def corrected(text: str) -> Schema:
     """Its "x-guidance" has all our defaults. Long constants are left to `schema_lark`."""
-    root = _unwrapped(json.loads(text))
+    root = unwrapped(json.loads(text))
     options = root["x-guidance"]
     if options.get("whitespace_flexible") is not False:
         options.setdefault("whitespace_pattern", _WHITESPACE)
+    if not options.get("lenient"):  # It has llguidance pass over these terms.
+        _restate(root)
     for schema in list(subschemas(root, root, *DEFINITIONS)):
         _check_steps(schema, root)
         _correct_bound(schema, "minimum", "exclusiveMinimum", 1)
@@ -117,6 +126,17 @@ def subschemas(start: Any, root: Schema, *also: str) -> Iterator[Schema]:
                 waiting += table.values() if isinstance(table, dict) else ()
 
 
+def fields_of(root: Schema) -> list[tuple[str, Any]]:
+    """Each property with a name for messages. One that holds others comes after them."""
+    fields = [
+        (f"the field {key!r:.60}" + f" of {each.get('title')!s:.60}" * ("title" in each), field)
+        for each in subschemas(root, root)
+        if isinstance(each.get("properties"), dict)
+        for key, field in each["properties"].items()
+    ]
+    return sorted(fields[:_MOST_FIELDS], key=lambda x: sum(1 for _ in subschemas(x[1], root)))
+
+
 def target_of(reference: Any, root: Schema) -> Any:
     """What a pointer such as "#/$defs/a" leads to. None for any other reference."""
     if not isinstance(reference, str) or not re.search("#(/|$)", reference):
@@ -138,7 +158,7 @@ def is_exact(number: float) -> bool:
     return abs(number) < 1e14 and _DIGITS.plus(digits) == digits
 
 
-def _unwrapped(schema: Any) -> Schema:
+def unwrapped(schema: Any) -> Schema:
     """Takes off OpenAI's wrappers, whose fields JSON Schema would ignore."""
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
@@ -150,7 +170,7 @@ def _unwrapped(schema: Any) -> Schema:
     if keys & CONSTRAINTS:
         return schema
     if wrapped := sorted(keys & {"json_schema", "schema"}):
-        inner = _unwrapped(schema[wrapped[0]])
+        inner = unwrapped(schema[wrapped[0]])
         inner["x-guidance"] = options | inner["x-guidance"]
         return inner
     if unknown := sorted(key for key in keys if not _NOTE.fullmatch(key)):
@@ -159,6 +179,39 @@ def _unwrapped(schema: Any) -> Schema:
             'give the schema itself, such as {"type": "object", "properties": {...}}'
         )
     return schema
+
+
+def _restate(root: Schema) -> None:
+    schemas = list(subschemas(root, root, *DEFINITIONS))
+    for schema in schemas:
+        _restate_union(schema, root)
+        keys = schema.get("propertyNames")
+        if isinstance(keys, dict) and keys.keys() & CONSTRAINTS == {"$ref"}:
+            keys = target_of(keys["$ref"], root)
+        if isinstance(keys, dict):
+            restate_keys(schema, {name: keys[name] for name in keys.keys() & CONSTRAINTS})
+    for schema in schemas:  # Only now, as keys may refer to one of them.
+        restate_string(schema)
+
+
+def _restate_union(schema: Schema, root: Schema) -> None:
+    """llguidance does not see that required tags keep apart models that refer to themselves."""
+    note = schema.get("discriminator")
+    if not isinstance(note, dict) or "oneOf" not in schema or "anyOf" in schema:
+        return
+    tag = note.get("propertyName")
+    values: list[Any] = []
+    for given in schema["oneOf"]:
+        member = (target_of(given.get("$ref"), root) or given) if isinstance(given, dict) else {}
+        field = member.get("properties", {}).get(tag) if isinstance(member, dict) else None
+        if not isinstance(field, dict) or not field.keys() & {"const", "enum"}:
+            return
+        if member.get("type") != "object" or tag not in member.get("required", ()):
+            return
+        values += [field["const"]] if "const" in field else field["enum"]
+    if all(isinstance(each, str) for each in values) and len(set(values)) == len(values):
+        schema["anyOf"] = schema.pop("oneOf")
+        del schema["discriminator"]
 
 
 def _correct_bound(schema: Schema, inclusive: str, exclusive: str, sign: int) -> None:
@@ -193,14 +246,14 @@ def _correct_bound(schema: Schema, inclusive: str, exclusive: str, sign: int) ->
         # Under a maximum of 0.999, llguidance leaves out 0.9 and 0.99.
         whole, _, places = f"{decimal.Decimal(repr(sign * max(bounds))):f}".partition(".")
         if shorter := [float(f"{whole}.{places[:end]}") for end in range(1, len(places))]:
-            _require(schema, {"anyOf": [{inclusive: schema.pop(inclusive)}, {"enum": shorter}]})
+            require(schema, {"anyOf": [{inclusive: schema.pop(inclusive)}, {"enum": shorter}]})
 
 
 def _correct_string(schema: Schema) -> None:
     if isinstance(pattern := schema.get("pattern"), str):
         schema["pattern"] = _PATTERN_PART.sub(_portable, pattern)
     if schema.get("format") in _FORMATS:
-        _require(schema, {"pattern": _FORMATS[schema["format"]]})
+        require(schema, {"pattern": _FORMATS[schema["format"]]})
 
 
 def _correct_key_patterns(schema: Schema) -> None:
@@ -211,7 +264,7 @@ def _correct_key_patterns(schema: Schema) -> None:
         schema.update(patternProperties=portable, additionalProperties=False)
 
 
-def _require(schema: Schema, further: Schema) -> None:
+def require(schema: Schema, further: Schema) -> None:
     schema.setdefault("allOf", []).append(further)
 
 

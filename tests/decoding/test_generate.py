@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import json
 
+import pydantic
 import pytest
 import torch
 import transformers
@@ -444,3 +445,26 @@ def test_padding_does_not_count_against_a_short_rows_limit(kind, changes):
     assert together == [
         generate(model, ATOMS, [ids], params, max_new_tokens=10)[0] for ids in prompts
     ]
+
+
+def test_a_grammar_may_be_a_schema_or_a_pydantic_model():
+    model = pydantic.create_model("Answer", ok=(bool, ...))
+    given = [
+        {"enum": [7]},
+        model,
+        'root ::= "x"',
+        Grammar.from_choices(["y"], Vocabulary.atom_stream()),
+    ]
+    params = SamplingParams(seed=0, logit_bias=dict.fromkeys(b",", 50))
+    found = run(["a"] * 4, params, grammar=given, max_new_tokens=400)
+    assert [found[row].text for row in (0, 2, 3)] == ["7", "x", "y"]
+    assert list(json.loads(found[1].text)) == ["ok"]
+    deltas = generate_stream(tiny(), ATOMS, "a", params, max_new_tokens=99, grammar=given[0])
+    assert "".join(delta.text for delta in deltas) == "7"
+    for wrong, name in [
+        (model(ok=True), "an instance of Answer"),
+        (int, "the class int"),
+        (b"a", "bytes"),
+    ]:
+        with pytest.raises(TypeError, match=f"grammar must be a Grammar, .* not {name}"):
+            run("a", grammar=wrong)

@@ -12,6 +12,7 @@ from tests.grammar.schemas import VOCABULARY, faults_of, outputs_under, random_d
 ID = 1311768467463790321
 NULL = {"type": "null"}
 WRAPPER = {"name": "answer", "strict": True, "schema": NULL}
+TAGGED = {"type": "object", "properties": {"a": {"const": "x"}}, "required": ["a"]}
 RECORD = {
     "type": "object",
     "properties": {
@@ -77,6 +78,13 @@ def test_random_outputs_satisfy_random_schemas():
             ['"2023-02-29"', '"1900-02-29"', '"0000-01-01"'],
         ),
         ({"format": "date-time"}, ['"2024-02-29T10:00:59Z"'], ['"2024-01-01T10:00:60Z"']),
+        (
+            {"properties": {"a": NULL, "c": NULL}, "propertyNames": {"enum": ["a", "b"]}},
+            ['{"a":null,"b":1}', "1"],
+            ['{"a":1}', '{"c":null}', '{"d":1}'],
+        ),
+        ({"propertyNames": {"type": "string"}}, ['{"a":1}'], ["{1:1}"]),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ['"-1.5"'], ['"-"', '""']),
         (WRAPPER, ["null"], ["1"]),
         ({"type": "json_schema", "json_schema": WRAPPER}, ["null"], ["1"]),
         ({"type": "json_schema", **WRAPPER}, ["null"], ["1"]),
@@ -108,6 +116,9 @@ def test_what_llguidance_alone_gets_wrong(schema, valid, invalid):
         ({"multipleOf": 4_000_000_007}, "too many digits"),
         ({"allOf": [{"multipleOf": 70_000}, {"multipleOf": 70_000}]}, "too many digits"),
         ({"pattern": "[[:alpha:]]"}, "different ways"),
+        ({"properties": {"a": NULL, "b": {"uniqueItems": True}}}, "the field 'b': .*uniqueItems"),
+        ({"properties": {"a": NULL}, "propertyNames": {"pattern": "b"}}, "propertyNames"),
+        ({"discriminator": {"propertyName": "a"}, "oneOf": [TAGGED, TAGGED]}, "oneOf"),
         ({"x-guidance": 1}, "must be an object"),
         ({"format": []}, "malformed"),
     ],
