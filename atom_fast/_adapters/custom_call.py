@@ -1,5 +1,7 @@
 """A call of `model.generate` that hands its work to `custom_generate`, in the loop's terms."""
 
+import copy
+import types
 from typing import Any
 
 import torch
@@ -24,7 +26,11 @@ class CustomCall:
 
     def __init__(self, call: GenerateCall, model: Any, input_ids: torch.Tensor) -> None:
         if not is_causal(model):
-            raise TypeError(f"custom_generate needs a causal model, not {type(model).__name__}")
+            raise TypeError(
+                f"custom_generate needs a causal model, not {type(model).__name__}: leave it out, "
+                "and pass a SamplerLogitsProcessor, after any grammar.logits_processor(), as "
+                "logits_processor. They work with encoder-decoder models"
+            )
         # Early releases keep a static cache on the model, and later fail on an unused one.
         if not getattr(vars(model).get("_cache"), "is_initialized", True):
             del model._cache
@@ -36,15 +42,37 @@ class CustomCall:
                 "SamplerLogitsProcessor as logits_processor"
             )
         config = self._config = call.config
-        self._tokenizer = call.keywords()["tokenizer"]
+        self.tokenizer = call.keywords()["tokenizer"]
         self._width: int = input_ids.shape[1]
-        self.prompts = _unpadded(input_ids, call.prompt_mask())
+        self.copies: int = config.num_return_sequences or 1
+        self.prompts = _unpadded(input_ids, call.prompt_mask())[:: self.copies]
         self.max_new_tokens: int = config.max_length - self._width
-        self.ends = set(call.end_tokens())
-        # Without an EOS, transformers pads nothing, and a stopped row goes on with the others.
-        self.pad = int(config._pad_token_tensor) if self.ends else None
+        self.ends = call.end_tokens()
         assistant = call.argument("assistant_model")
         self.draft = "lookup" if config.prompt_lookup_num_tokens else assistant
+
+    def pad(self, further_ends: list[int]) -> int | None:
+        """Without an EOS, transformers pads nothing, and a stopped row goes on with the others."""
+        if not (ends := [*self.ends, *further_ends]):
+            return None
+        return ends[0] if (own := self._config._pad_token_tensor) is None else int(own)
+
+    def tokenizer_for(self, purpose: str) -> Any:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs the model's tokenizer: pass it as tokenizer=")
+        return self.tokenizer
+
+    def replaced_rules(self) -> Any:
+        """Stands for a model whose generation_config has the rules that `params` replaces."""
+        if (self._config.num_beams or 1) > 1:
+            raise ValueError("atom_fast.custom_generate does not support num_beams")
+        config = copy.copy(self._config)
+        vars(config).update(self.sampling_fields(), min_length=None, max_time=None)
+        return types.SimpleNamespace(generation_config=config)
+
+    def without_eos(self, criteria: Any) -> Any:
+        kind = _generation().EosTokenCriteria
+        return type(criteria)(each for each in criteria if not isinstance(each, kind))
 
     def sampling_fields(self) -> dict[str, Any]:
         """The generation config, with its lengths counted from the end of the prompt."""
@@ -56,9 +84,7 @@ class CustomCall:
         """transformers' own test, which unlike the loop's sees the prompt and special tokens."""
         if strings is None:
             return criteria
-        if self._tokenizer is None:
-            raise ValueError("stop_strings needs the model's tokenizer: pass it as tokenizer=")
-        stop = _generation().StopStringCriteria(self._tokenizer, strings)
+        stop = _generation().StopStringCriteria(self.tokenizer_for("stop_strings"), strings)
         return type(criteria)([*criteria, stop])
 
     def result(self, sequences: torch.Tensor) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from atom_fast._adapters.drivers import Driver, driver_of
@@ -38,6 +38,7 @@ def new_loop(
     *,
     max_new_tokens: int | Sequence[int],
     grammar: Grammars = None,
+    chat_options: Mapping[str, Any] | None = None,
     intervention: Intervention | None = None,
     count_prompt: bool | None = None,
     stop: str | Sequence[str] = (),
@@ -71,7 +72,7 @@ def new_loop(
         driver.check_can_take_back("use a PromptCache")
     driver, head = (fused(model) if fuse_head else None) or (driver, None)
     new_drafter = drafter_of(draft, model, driver, tokenizer, fuse_head=fuse_head)
-    encoded = encode_prompts(driver, tokenizer, prompts)
+    encoded = encode_prompts(driver, tokenizer, prompts, chat_options)
     n = integer("n", n, 1, max(MAX_COMPLETIONS // max(len(encoded), 1), 1))
     lengths = _rows.lengths_of_rows(max_new_tokens, len(encoded))
     listed = _rows.params_of_rows(params, lengths, model)
@@ -102,14 +103,13 @@ def new_loop(
                     is_json=each is not None and each._is_json,
                 )
             )
-    widest = max((len(each.vocabulary) for each in grammars if each is not None), default=0)
     loop = Loop(
         model,
         driver,
         rows,
         in_batches(rows, size, n, pads=driver.pads),
         _final_params(listed[:1] if is_shared else listed, len(rows), count_prompt, intervention),
-        Settings(count_prompt, widest, top, len(rows), logprobs_mode, kept),
+        Settings(count_prompt, _widest(grammars), top, len(rows), logprobs_mode, kept),
         new_drafter,
         head,
         strict=strict,
@@ -165,7 +165,9 @@ def generate(loop: Loop) -> list[Completion]:
             `generation_config`, which otherwise gives only BOS, EOS and stop strings.
         max_new_tokens: one for all prompts, or one per prompt. A row also ends, with "length", at
             the last position that the model has.
-        grammar: a `Grammar` or GBNF text, or a list with one or None per prompt.
+        grammar: a `Grammar`, GBNF text, a JSON Schema dict or a Pydantic model class, or a list
+            with one or None per prompt.
+        chat_options: for the chat template, such as `tools` and `enable_thinking`.
         intervention: applied to the model during its forward passes.
         count_prompt: whether penalties and bans see the prompt. By default, only without `params`.
         stop: strings that end a row, and are left out of its text.
@@ -203,23 +205,35 @@ def generate_stream(loop: Loop) -> Iterator[Delta]:
 def continue_ids(
     model: Any,
     prompts: list[list[int]],
-    params: SamplingParams,
+    params: SamplingParams | list[SamplingParams],
+    grammars: list[Grammar | None],
     *,
+    n: int,
     most: int,
     ends: set[int],
+    count_prompt: bool,
     draft: Any,
+    fuse_head: bool,
 ) -> Iterator[Delta]:
     """One batch with no text, for a caller that has read the model's configuration itself."""
-    driver = driver_of(model)
-    new_drafter = drafter_of(draft, model, driver, None, fuse_head=False)
-    rows = [
-        Output(row, each.ids, params, row, ends, _room(most, each, driver), matcher=None, text=None)
-        for row, each in enumerate(encode_prompts(driver, None, prompts))
-    ]
+    driver, head = (fused(model) if fuse_head else None) or (driver_of(model), None)
+    new_drafter = drafter_of(draft, model, driver, None, fuse_head=fuse_head)
+    given = params if isinstance(params, list) else [params]
+    rows: list[Output] = []
+    for index, prompt in enumerate(encode_prompts(driver, None, prompts)):
+        own, grammar = given[index % len(given)], grammars[index]
+        for copy in range(n):
+            stream = copy if isinstance(params, list) else len(rows)
+            room, matcher = _room(most, prompt, driver), grammar.matcher() if grammar else None
+            rows.append(Output(len(rows), list(prompt.ids), own, stream, ends, room, matcher, None))
     batches = in_batches(rows, len(rows), 1, pads=driver.pads)
-    final = _final_params([params], len(rows), count_prompt=True, intervention=None)
-    settings = Settings(count_prompt=True, mask_tokens=0, top=None, all_rows=len(rows))
-    return Loop(model, driver, rows, batches, final, settings, new_drafter).run()
+    final = _final_params(given, len(rows), count_prompt, intervention=None)
+    settings = Settings(count_prompt, _widest(grammars), top=None, all_rows=len(rows))
+    return Loop(model, driver, rows, batches, final, settings, new_drafter, head).run()
+
+
+def _widest(grammars: list[Grammar | None]) -> int:
+    return max((len(each.vocabulary) for each in grammars if each is not None), default=0)
 
 
 def _room(most: int, prompt: Prompt, driver: Driver) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from atom_fast._adapters.chats import chat_ids, is_chat
+from atom_fast._adapters.chats import chat_ids, check_options, is_chat
 from atom_fast._adapters.drivers import Driver
 from atom_fast._adapters.tokenizers import adapted
 from atom_fast._contract.checks import MAX_VOCAB
@@ -24,7 +24,11 @@ class Prompt(NamedTuple):
     is_chat: bool = False
 
 
-def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Prompt]:
+def encode_prompts(
+    driver: Driver, tokenizer: Any, prompts: Prompts, chat_options: Mapping[str, Any] | None = None
+) -> list[Prompt]:
+    if not isinstance(chat_options, Mapping | None):
+        raise TypeError(f"chat_options must be a dict, not {type(chat_options).__name__}")
     if not isinstance(prompts, Iterable):
         raise TypeError(f"prompts must be a text, a chat or a list, not {type(prompts).__name__}")
     if isinstance(prompts, Mapping):
@@ -32,9 +36,15 @@ def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Pro
         bare = [ids for ids, _ in encoded] if prompts.get("attention_mask") is None else []
     else:
         listed = [prompts] if isinstance(prompts, str) or is_chat(prompts) else list(prompts)
-        encoded = [Prompt(_ids_of(each, tokenizer), is_chat(each)) for each in listed]
+        if chat_options and any(map(is_chat, listed)):
+            check_options(tokenizer, chat_options)
+        encoded = [Prompt(_ids_of(each, tokenizer, chat_options), is_chat(each)) for each in listed]
         pairs = zip(listed, encoded, strict=True)
         bare = [ids for each, (ids, chat) in pairs if not chat and not isinstance(each, str)]
+    if chat_options and encoded and not any(each.is_chat for each in encoded):
+        raise ValueError(
+            "chat_options go to the chat template, but no prompt is a list of messages"
+        )
     _refuse_padding(bare, getattr(tokenizer, "pad_token_id", getattr(tokenizer, "pad_id", None)))
     known, context = driver.known_tokens, driver.context
     for row, (ids, _) in enumerate(encoded):
@@ -51,7 +61,7 @@ def encode_prompts(driver: Driver, tokenizer: Any, prompts: Prompts) -> list[Pro
     return encoded
 
 
-def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
+def _ids_of(prompt: Any, tokenizer: Any, chat_options: Mapping[str, Any] | None) -> list[int]:
     if isinstance(prompt, str):
         try:
             prompt.encode()
@@ -59,7 +69,7 @@ def _ids_of(prompt: Any, tokenizer: Any) -> list[int]:
             raise ValueError(f"a prompt is not valid Unicode at character {error.start}") from None
         return adapted(tokenizer).prompt_ids(prompt)
     if is_chat(prompt):
-        return chat_ids(tokenizer, prompt)
+        return chat_ids(tokenizer, prompt, chat_options)
     if isinstance(prompt, bytes | bytearray):
         raise TypeError("each prompt must be a str, a chat or a list of ids, not bytes")
     try:

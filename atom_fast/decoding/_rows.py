@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from atom_fast._adapters.generation import config_up_to, rule_alone, rules_of
@@ -32,7 +32,10 @@ _PARAMETERS_OF_RULES = {
 
 
 def model_vocabulary(model: Any, tokenizer: Any, *, chat: bool = False) -> Vocabulary:
-    ends = _end_tokens(model, tokenizer, chat)
+    return vocabulary_ending_in(_end_tokens(model, tokenizer, chat), tokenizer)
+
+
+def vocabulary_ending_in(ends: Sequence[int], tokenizer: Any) -> Vocabulary:
     if set(ends) == {getattr(tokenizer, "eos_token_id", None)}:
         return vocabulary_of(tokenizer)
     return Vocabulary.from_tokenizer(tokenizer, eos_ids=ends or None)
@@ -112,10 +115,18 @@ def configured_stops(model: Any) -> tuple[str, ...]:
 def grammars_of_rows(
     grammar: Grammars, prompts: list[Prompt], model: Any, tokenizer: Any
 ) -> list[Grammar | None]:
-    rows = len(prompts)
-    is_list = isinstance(grammar, Sequence) and not isinstance(grammar, str)
+    chats = [prompt.is_chat for prompt in prompts]
+    return compiled_grammars(grammar, chats, lambda x: model_vocabulary(model, tokenizer, chat=x))
+
+
+def compiled_grammars(
+    grammar: Grammars, chats: list[bool], vocabulary: Callable[[bool], Vocabulary]
+) -> list[Grammar | None]:
+    """One for each prompt. The vocabulary depends on whether that is a chat."""
+    rows = len(chats)
+    is_list = isinstance(grammar, Sequence) and not isinstance(grammar, str | bytes)
     given: Sequence[Any] = one_per_row("grammar", grammar, rows) if is_list else [grammar] * rows
-    vocabulary = functools.cache(lambda chat: model_vocabulary(model, tokenizer, chat=chat))
+    vocabulary = functools.cache(vocabulary)
     compiled: dict[object, Grammar] = {}
 
     def of(each: Any, chat: bool) -> Grammar | None:
@@ -125,7 +136,7 @@ def grammars_of_rows(
             compiled[key] = grammar_of(each, vocabulary(chat))
         return compiled[key]
 
-    return [of(each, prompt.is_chat) for each, prompt in zip(given, prompts, strict=True)]
+    return list(map(of, given, chats))
 
 
 def warn_of_replaced_rules(model: Any, params: list[SamplingParams], count_prompt: bool) -> None:

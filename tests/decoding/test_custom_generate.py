@@ -1,15 +1,28 @@
+import copy
 import datetime
 import functools
 import os
 import sys
 
+import pydantic
 import pytest
 import torch
 import transformers
 
-from atom_fast import SamplerLogitsProcessor, SamplingError, SamplingParams, custom_generate
+from atom_fast import (
+    Grammar,
+    SamplerLogitsProcessor,
+    SamplingError,
+    SamplingParams,
+    Vocabulary,
+    custom_generate,
+    generate,
+)
 from atom_fast._adapters import hub
+from atom_fast.decoding._drawing import Drawing
+from tests.grammar.tokenizing import new_llama
 
+LLAMA = new_llama()
 IDS = torch.tensor([[0, 0, 0, 5, 9, 5], [7, 8, 9, 7, 8, 9], [0, 3, 4, 3, 11, 12]])
 BATCH = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
 SHAPES = {
@@ -252,8 +265,91 @@ def test_a_direct_call_is_refused():
         custom_generate(tiny(), IDS, [], [], tiny().generation_config)
 
 
-def test_an_encoder_decoder_is_refused():
-    config = transformers.T5Config(vocab_size=24, d_model=8, d_kv=4, d_ff=8, num_layers=1)
-    model = transformers.T5ForConditionalGeneration(config)
-    with pytest.raises(TypeError, match="causal model, not T5"):
-        ours(model, inputs=IDS[1:2], max_new_tokens=2, decoder_start_token_id=0)
+def test_an_encoder_decoder_is_refused_and_the_processors_work_there():
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "decoder_start_token_id": 0}
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=len(LLAMA), eos_token_id=2, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    with pytest.raises(TypeError, match=r"not T5.*SamplerLogitsProcessor.*logits_processor\(\)"):
+        ours(model, **BATCH, max_new_tokens=2)
+    grammar = Grammar.from_choices(["yes", "no"], Vocabulary.from_tokenizer(LLAMA))
+
+    def answers(seed):
+        processors = [grammar.logits_processor(), SamplerLogitsProcessor(SamplingParams(seed=seed))]
+        found = model.generate(**BATCH, max_new_tokens=6, logits_processor=processors)
+        return LLAMA.batch_decode(found[:, 1:], skip_special_tokens=True)
+
+    assert {text for seed in range(4) for text in answers(seed)} == {"yes", "no"}
+    assert answers(0) == answers(0)
+
+
+SEEDED = SamplingParams(seed=3, top_k=20, frequency_penalty=1.0, dry_multiplier=1.0)
+DIGITS = "root ::= [0-9]{1,6}"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"params": SEEDED},
+        {"params": SEEDED, "count_prompt": True, "fuse_head": True},
+        {
+            "params": [SEEDED, SamplingParams(seed=4), SEEDED],
+            "grammar": [DIGITS, None, {"const": 1}],
+        },
+        {"params": SamplingParams(seed=1, stop_tokens=range(100, 200))},
+    ],
+    ids=["params", "fused", "lists", "stops"],
+)
+def test_our_arguments_give_the_tokens_of_generate(options):
+    model, common = tiny(vocab_size=len(LLAMA)), {"max_new_tokens": 8, **options}
+    expected = generate(model, LLAMA, BATCH, n=2, **common)
+    call = {"tokenizer": LLAMA, "do_sample": True, "num_return_sequences": 2, "pad_token_id": 0}
+    found = ours(model, **BATCH, **call, **common, eos_token_id=2)[:, IDS.shape[1] :].tolist()
+    assert found == [each.tokens + [0] * (len(found[0]) - len(each.tokens)) for each in expected]
+
+
+def test_fuse_head_leaves_the_models_head_out(monkeypatch):
+    widths, draw = [], Drawing.draw
+
+    def spy(self, scores, *others):
+        widths.append(scores.shape[-1])
+        return draw(self, scores, *others)
+
+    monkeypatch.setattr(Drawing, "draw", spy)
+    plain, fused = (ours(**BATCH, max_new_tokens=2, fuse_head=each) for each in (None, True))
+    assert torch.equal(plain, fused)
+    assert widths == [24, 24, 16, 16]  # Logits, and then hidden states.
+
+
+def test_rows_under_a_grammar_end_by_it_alone():
+    model, vocabulary = tiny(vocab_size=len(LLAMA)), Vocabulary.from_tokenizer(LLAMA)
+    grammars = [Grammar.from_choices([each], vocabulary) for each in ("é", "ééé", "éé")]
+    # The model has no EOS and no pad. Then it gets an EOS that is the first byte of "é".
+    for ends in ({}, {"eos_token_id": 3 + 0xC3, "pad_token_id": 2}):
+        found = ours(model, **BATCH, max_new_tokens=12, grammar=grammars, **ends)[:, IDS.shape[1] :]
+        assert LLAMA.batch_decode(found, skip_special_tokens=True) == ["é", "ééé", "éé"]
+
+
+def test_what_params_replaces_or_a_grammar_lacks_is_named():
+    options = {**BATCH, "max_new_tokens": 2, "params": SamplingParams()}
+    with pytest.warns(UserWarning, match="config: min_new_tokens, repetition_penalty\\."):
+        ours(**options, repetition_penalty=2.0, min_new_tokens=1, max_time=99.0, eos_token_id=2)
+    with pytest.raises(ValueError, match="num_beams"):
+        ours(**options, num_beams=2)
+    with pytest.raises(ValueError, match=r"grammar .* pass it as tokenizer="):
+        ours(**options, grammar=DIGITS)
+
+
+def test_a_pipeline_takes_our_arguments():
+    model, tokenizer = copy.deepcopy(tiny(vocab_size=len(LLAMA))), new_llama()
+    tokenizer.pad_token, tokenizer.padding_side = "<unk>", "left"
+    pipe = transformers.pipeline(
+        "text-generation", model, tokenizer=tokenizer, custom_generate=custom_generate, device="cpu"
+    )
+    answer = pydantic.create_model("Answer", ok=(bool, ...))
+    options = {"params": SEEDED, "grammar": answer, "fuse_head": True, "max_new_tokens": 300}
+    prompts = ["yes", "the cat sat"]
+    found = pipe(prompts, **options, tokenizer=tokenizer, batch_size=2, return_full_text=False)
+    texts = [each["generated_text"].strip() for (each,) in found]
+    assert texts == [each.text for each in generate(model, tokenizer, prompts, **options)]
+    assert all(map(answer.model_validate_json, texts))

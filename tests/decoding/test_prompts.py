@@ -4,9 +4,11 @@ import copy
 
 import pytest
 
+from atom_fast import generate
 from atom_fast._adapters import plain_tokenizers
 from atom_fast._adapters.drivers import driver_of
 from atom_fast.decoding._prompts import encode_prompts
+from tests.decoding.test_custom_generate import tiny
 from tests.decoding.test_options import Stateful
 from tests.grammar.tokenizing import new_llama
 
@@ -74,3 +76,45 @@ def test_arguments_as_json_text_are_encoded_once(tokenizer, call):
 def test_what_would_be_lost_is_refused(tokenizer, chat, message):
     with pytest.raises(ValueError, match=message):
         ids(tokenizer, chat)
+
+
+OPTIONAL = STRINGS + (
+    "{{ tools | tojson }} documents {{ messages[0].effort }}"
+    "{% generation %}{% if enable_thinking is false %}no{% endif %}{% endgeneration %}"
+)
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+
+
+def read_with(tokenizer, prompts, options, template=OPTIONAL):
+    tokenizer.chat_template = template
+    model = tiny(vocab_size=len(tokenizer))
+    found = generate(model, tokenizer, prompts, max_new_tokens=1, chat_options=options)
+    return [tokenizer.decode(each.prompt_tokens) for each in found]
+
+
+def test_chat_options_reach_the_template(tokenizer):
+    options = {"tools": TOOLS, "enable_thinking": False}
+    chat, text = read_with(tokenizer, [user("a"), "a"], options)
+    assert chat.endswith('"tide"}}] documents no')
+    assert "tide" not in text
+    by_name = {"default": STRINGS, "tool_use": OPTIONAL}
+    assert read_with(tokenizer, user("a"), options, by_name) == [chat]
+    assert read_with(tokenizer, user("a"), {**options, "chat_template": OPTIONAL}, None) == [chat]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        (user("a"), {"tokenize": True, "return_tensors": "pt"}, "set return_tensors, tokenize"),
+        (user("a"), {"add_generation_prompt": False}, "set add_generation_prompt"),
+        (user("a"), {"messages": user("b")}, "set messages"),
+        (user("a"), {"thinking": False}, "never reads thinking"),
+        (user("a"), {"documents": [{}], "effort": 1}, "never reads documents, effort"),
+        (user("a"), TOOLS, "must be a dict, not list"),
+        (["a", [1]], {"tools": TOOLS}, "no prompt is a list of messages"),
+        ({"input_ids": [1]}, {"tools": TOOLS}, "no prompt is a list of messages"),
+    ],
+)
+def test_chat_options_that_would_be_lost_are_refused(tokenizer, prompts, options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        read_with(tokenizer, prompts, options)
