@@ -196,7 +196,7 @@ def _restate(root: Schema) -> None:
 
 def _restate_union(schema: Schema, root: Schema) -> None:
     """llguidance does not see that required tags keep apart models that refer to themselves."""
-    note = schema.get("discriminator")
+    note = schema.pop("discriminator", None)  # Even as a note, it would refuse them.
     if not isinstance(note, dict) or "oneOf" not in schema or "anyOf" in schema:
         return
     tag = note.get("propertyName")
@@ -211,7 +211,6 @@ def _restate_union(schema: Schema, root: Schema) -> None:
         values += [field["const"]] if "const" in field else field["enum"]
     if all(isinstance(each, str) for each in values) and len(set(values)) == len(values):
         schema["anyOf"] = schema.pop("oneOf")
-        del schema["discriminator"]
 
 
 def _correct_bound(schema: Schema, inclusive: str, exclusive: str, sign: int) -> None:

@@ -169,7 +169,8 @@ def test_a_models_own_schema_keeps_its_meaning_and_a_pickle_needs_no_model():
     assert (takes(loaded, text), takes(loaded, '{"item":1}')) == (False, True)
 
 
-def test_the_strict_schema_of_openais_client():
+@pytest.mark.parametrize("union", ["oneOf", "anyOf"])
+def test_the_strict_schema_of_openais_client(union):
     fields = {"pack": Pack, "id": pydantic.UUID4, "file": Path, "sums": dict[Colour, int]}
     model = pydantic.create_model("Order", **{name: (x, ...) for name, x in fields.items()})
     schema = model.model_json_schema()
@@ -177,6 +178,7 @@ def test_the_strict_schema_of_openais_client():
         Grammar.from_json_schema(schema, VOCABULARY)  # Its tags may be left out.
     for each in (schema, schema["$defs"]["Cat"], schema["$defs"]["Pack"]):
         each.update(required=list(each["properties"]), additionalProperties=False)
+    schema = json.loads(json.dumps(schema).replace("oneOf", union))  # The client writes anyOf.
     wrapped = {"type": "json_schema", "json_schema": {"strict": True, "schema": schema}}
     pack = {"kind": "pack", "leader": {"kind": "pack", "leader": {"kind": "cat"}}}
     order = {"pack": pack, "id": UUID, "file": "a", "sums": {"red": 1}}
