@@ -1,3 +1,4 @@
+from . import engines as engines
 from . import reference as reference
 from .atoms import BOS as BOS
 from .atoms import BOUNDARY_BASE as BOUNDARY_BASE

@@ -81,7 +81,7 @@ _COPIES = {
     **dict.fromkeys(("dry_range", "dry_last_n"), ("dry_penalty_last_n",)),
 }
 
-_READ = (
+READ = (
     *_NUMBERS,
     *_PENALTIES,
     *("top_k", "min_tokens", "seed", "logit_bias", "bad_words"),
@@ -123,7 +123,7 @@ def read_request(request: Any, tokenizer: Any, dialect: str, most: int) -> dict[
     if listed is not None:
         _check_order(items("samplers", listed, most), found, dialect)
     for field, value in fields.items():
-        if field not in {*_READ, *unsupported, *_LOOKALIKES, "extra_body", "temperature_last"}:
+        if field not in {*READ, *unsupported, *_LOOKALIKES, "extra_body", "temperature_last"}:
             _refuse_if_misplaced(field, value)
     return {**found, "dialect": Given("dialect", dialect)}
 
@@ -242,11 +242,11 @@ def _refuse_if_misplaced(field: Any, value: Any) -> None:
 def _meant_by(name: Any) -> str | None:
     if not isinstance(name, str) or len(name) > _LONGEST_NAME or name in _LOOKALIKES:
         return None
-    known = {_letters(field): field for field in (*_READ, *_LOOKALIKES)} | {"temp": "temperature"}
+    known = {_letters(field): field for field in (*READ, *_LOOKALIKES)} | {"temp": "temperature"}
     letters = _letters(name)
     swapped = [each for each in known if sorted(each) == sorted(letters)]
     close = swapped or difflib.get_close_matches(letters, known, 1, 0.8)
-    return next((known[each] for each in close if known[each] in _READ), None)
+    return next((known[each] for each in close if known[each] in READ), None)
 
 
 def _letters(name: str) -> str:

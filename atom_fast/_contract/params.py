@@ -290,7 +290,7 @@ class SamplingParams(PickledByName):
 
             check_tokenizer(tokenizer)
         dialect = checks.dialect_name("dialect", dialect)
-        params = cls(**_checked(read_request(request, tokenizer, dialect, MAX_ENTRIES)))
+        params = cls(**checked_values(read_request(request, tokenizer, dialect, MAX_ENTRIES)))
         return params if tokenizer is None else with_defaults_of(tokenizer, params)
 
     @classmethod
@@ -302,7 +302,7 @@ class SamplingParams(PickledByName):
         Raises:
             ValueError, TypeError: names a field that is invalid, or that cannot be honoured.
         """
-        return cls(**_checked(read_config(config, MAX_ENTRIES)))
+        return cls(**checked_values(read_config(config, MAX_ENTRIES)))
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -327,7 +327,7 @@ class SamplingParams(PickledByName):
 DECLARATIONS = declarations_of(SamplingParams)
 
 
-def _checked(found: Mapping[str, Given]) -> dict[str, Any]:
+def checked_values(found: Mapping[str, Given]) -> dict[str, Any]:
     """Another engine's values, checked under its own names for them."""
     # Others take a top-p of 0 to keep the best token alone.
     is_best_only = "top_p" in found and real(*found["top_p"]) == 0

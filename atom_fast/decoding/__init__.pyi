@@ -11,4 +11,10 @@ from ._text import TextStream as TextStream
 
 # isort: split
 # For the rest of the package, and not public.
+from ._drawing import Drawing as Drawing
+from ._drawing import Settings as Settings
+from ._drawing import open_thought as open_thought
+from ._drawing import with_breakers_below as with_breakers_below
+from ._generate import new_loop as new_loop
+from ._output import Output as Output
 from ._rows import model_vocabulary as model_vocabulary

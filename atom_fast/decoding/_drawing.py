@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from atom_fast._base.bitmask import Words, set_places, words_for
 from atom_fast._base.errors import GrammarError
-from atom_fast.decoding._output import Drawn, Output
+from atom_fast.decoding._output import Drawn, Failure, Output
 from atom_fast.reference.thinking import thought
 from atom_fast.sampling import Draws, OutputHead, Sampler, SamplingError, SamplingParams
 
@@ -30,7 +31,7 @@ class Outcome(NamedTuple):
     """A row's new tokens, and then the reason why it could not draw the next, if there is one."""
 
     drawn: list[Drawn]
-    failure: tuple[str, torch.Tensor, torch.Tensor | None] | None  # As `Output.fail` takes it.
+    failure: Failure | None
 
 
 class Drawing:
@@ -46,14 +47,41 @@ class Drawing:
     ) -> None:
         self.width, self._device, self._settings = width, device, settings
         self._slots = {row: slot for slot, row in enumerate(rows)}
-        given = [self._with_stops(*each) for each in zip(rows, params, strict=True)]
-        given = [self._with_own_breakers(each) for each in given]
+        given = [self._final(*each) for each in zip(rows, params, strict=True)]
         # Strict costs nothing here, as every token is read back anyway.
         self._sampler = Sampler(given, self.width, device=self._device, strict=True)
         for row, slot in self._slots.items():
-            history = row.ids if settings.count_prompt else open_thought(row.params, row.ids)
-            if row.stream or history:
+            if (history := self._history(row)) or row.stream:
                 self._sampler.reset(slot, history=history, stream=row.stream)
+
+    @classmethod
+    def with_slots(cls, slots: int, width: int, device: torch.device) -> "Drawing":
+        """For rows that come and go: see `seat`."""
+        idle = SamplingParams(seed=0)
+        rows = [Output(0, [], idle, 0, set(), 0, None, None) for _ in range(slots)]
+        return cls(rows, [idle] * slots, Settings(False, 0, None, slots), width, device)
+
+    def seat(
+        self, rows: Mapping[Output, SamplingParams], settings: Settings, keep: Container[Output]
+    ) -> None:
+        """Readies these rows for draws under `settings`, each from where it stands.
+
+        One without a slot takes that of a row which has ended, or else has rested longest. The rows
+        in `keep` are to be drawn in this step too, and keep theirs.
+        """
+        self._settings, slots = settings, self._slots
+        for row, params in rows.items():
+            if row in slots:
+                slots[row] = slots.pop(row)  # They stand in the order of their last use.
+                continue
+            ended = (each for each in reversed(slots) if each.has_ended)
+            leaving = next(each for each in itertools.chain(ended, slots) if each not in keep)
+            slot = slots[row] = slots.pop(leaving)
+            self._sampler.reset(
+                slot, self._final(row, params), self._history(row), stream=row.stream
+            )
+            drawn = torch.tensor(row.ids[len(row.ids) - row.count :], device="cpu")
+            self._sampler._resume(slot, drawn)
 
     def draw(
         self,
@@ -95,7 +123,7 @@ class Drawing:
             failure = None
             if cause := causes.get(self._slots[row]):
                 mask = None if masks is None else masks[index, len(drawn)]
-                failure = cause, self._of_all_rows(rows, tokens[:, len(drawn)]), mask
+                failure = Failure(cause, self._of_all_rows(rows, tokens[:, len(drawn)]), mask)
             outcomes.append(Outcome(drawn, failure))
         return outcomes
 
@@ -167,11 +195,12 @@ class Drawing:
         spread[[row.number for row in rows]] = tokens
         return spread
 
-    def _with_own_breakers(self, params: SamplingParams) -> SamplingParams:
-        """A tokenizer may have more tokens than its model."""
-        if (breakers := params.dry_breakers) and breakers[-1] >= self.width:
-            return dataclasses.replace(params, dry_breakers=[x for x in breakers if x < self.width])
-        return params
+    def _history(self, row: Output) -> list[int]:
+        prompt = row.ids[: len(row.ids) - row.count]
+        return prompt if self._settings.count_prompt else open_thought(row.params, prompt)
+
+    def _final(self, row: Output, params: SamplingParams) -> SamplingParams:
+        return with_breakers_below(self.width, self._with_stops(row, params))
 
     def _with_stops(self, row: Output, params: SamplingParams) -> SamplingParams:
         """So that `min_tokens` holds back EOS too. Where rows have bitmasks, those see to it."""
@@ -181,6 +210,13 @@ class Drawing:
             return dataclasses.replace(params, min_tokens=0)
         stops = {*params.stop_tokens, *(token for token in row.ends if 0 <= token < self.width)}
         return dataclasses.replace(params, stop_tokens=sorted(stops))
+
+
+def with_breakers_below(width: int, params: SamplingParams) -> SamplingParams:
+    """A tokenizer may have more tokens than its model."""
+    if (breakers := params.dry_breakers) and breakers[-1] >= width:
+        return dataclasses.replace(params, dry_breakers=[x for x in breakers if x < width])
+    return params
 
 
 def open_thought(params: SamplingParams, prompt: list[int]) -> list[int]:

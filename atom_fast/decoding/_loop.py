@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -13,7 +12,7 @@ import torch
 from atom_fast._adapters.causal_driver import Memory
 from atom_fast._adapters.drivers import Driver
 from atom_fast.decoding._drafts import NewDrafter
-from atom_fast.decoding._drawing import Drawing, Outcome, Settings
+from atom_fast.decoding._drawing import Drawing, Settings
 from atom_fast.decoding._fusion import Fused
 from atom_fast.decoding._odds import PassCosts
 from atom_fast.decoding._output import Completion, Delta, Output, joined_error
@@ -45,7 +44,6 @@ class Loop:
     strict: bool = True
     drafted: int = 0
     accepted: int = 0
-    _first_failure: tuple[float, torch.Tensor | None] = (math.inf, None)  # Its row and tokens.
 
     def run(self, *, is_stream: bool = False) -> Iterator[Delta]:
         """While a stream waits, its caller may hook or change the model. So a stream fuses no head
@@ -55,7 +53,7 @@ class Loop:
             self.driver, self.head = both
         for rows in self.batches:
             yield from self._run_batch(rows, is_stream)
-        if self.strict and (error := joined_error(self.rows, self._first_failure[1])):
+        if self.strict and (error := joined_error(self.rows)):
             error.completions = self.completions()
             raise error
 
@@ -84,7 +82,9 @@ class Loop:
             for row, draft, outcome in zip(rows, drafts, outcomes, strict=True):
                 self.drafted += len(draft)
                 self.accepted += max(len(outcome.drawn) - 1, 0)
-                yield from self._advance(row, outcome)
+                for delta in row.advance(*outcome):
+                    if not (self.strict and delta.error):
+                        yield delta
             going = [index for index, row in enumerate(rows) if not row.has_ended]
             if not going:
                 batch.leave_memory()
@@ -102,23 +102,6 @@ class Loop:
             fed = [[row.ids[-1], *draft] for row, draft in zip(rows, drafts, strict=True)]
             started = time.perf_counter() if drafter and is_invariant(self.model) else None
             logits, use_cache = self._forward(batch.extend, fed)
-
-    def _advance(self, row: Output, outcome: Outcome) -> Iterator[Delta]:
-        for drawn in outcome.drawn:
-            if (delta := row.take(drawn)) is None:
-                break
-            yield delta
-            if delta.finish_reason:
-                return
-        if outcome.failure and not row.error:
-            cause, tokens, mask = outcome.failure
-            row.fail(cause, mask)
-            if row.number < self._first_failure[0]:
-                self._first_failure = row.number, tokens
-        if row.error:
-            last = row.end_in_error()
-            if not self.strict:
-                yield last
 
     def _forward(
         self, run: Callable[..., torch.Tensor], ids: list[list[int]]

@@ -1,6 +1,7 @@
 """One completion as it grows, and what callers are given of it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -61,6 +62,12 @@ class Drawn(NamedTuple):
     kept: list[int] | None = None
 
 
+class Failure(NamedTuple):
+    cause: str
+    tokens: torch.Tensor  # Of all rows at that step.
+    mask: torch.Tensor | None
+
+
 @dataclasses.dataclass(eq=False)
 class Output:
     """Under a grammar a stop token ends the row only after a whole sentence. Else it is text."""
@@ -77,8 +84,9 @@ class Output:
     deltas: list[Delta] = dataclasses.field(default_factory=list)
     error: SamplingError | GrammarError | None = None
 
-    def __post_init__(self) -> None:
-        self.stops = {*self.ends, *self.params.stop_tokens}
+    @functools.cached_property
+    def stops(self) -> set[int]:
+        return {*self.ends, *self.params.stop_tokens}
 
     @property
     def count(self) -> int:
@@ -121,7 +129,21 @@ class Output:
             for mask in out[: self.params.min_tokens - self.count]:
                 clear_bits(mask.numpy(), self.stops)
 
-    def take(self, drawn: Drawn) -> Delta | None:
+    def advance(self, drawn: list[Drawn], failure: Failure | None) -> list[Delta]:
+        """Takes tokens until the row ends. If it fails, the last delta says why."""
+        start = self.count
+        for each in drawn:
+            if self._take(each) is None or self.has_ended:
+                break
+        if failure and not self.error and not self.has_ended:
+            self._fail(failure)
+        if self.error:
+            self.deltas.append(
+                Delta(self.number, NO_TOKEN, self._rest(), "error", error=str(self.error))
+            )
+        return self.deltas[start:]
+
+    def _take(self, drawn: Drawn) -> Delta | None:
         """None if the row fails."""
         if self.error:
             return None
@@ -145,8 +167,9 @@ class Output:
         self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:3], kept=drawn.kept))
         return self.deltas[-1]
 
-    def fail(self, cause: str, mask: torch.Tensor | None) -> None:
+    def _fail(self, failure: Failure) -> None:
         """Adds to the sampler's cause what only the loop knows."""
+        cause, tokens, mask = failure
         if cause.startswith("no allowed token"):
             held = f"min_tokens={self.params.min_tokens:,} forbids stopping after {self.count:,}"
             if mask is not None and not mask.any():
@@ -154,13 +177,7 @@ class Output:
             else:
                 cause += ", under the row's grammar" * (self.matcher is not None)
                 cause += f", and {held}" * self.is_held_back
-        self.error = SamplingError(cause)
-
-    def end_in_error(self) -> Delta:
-        self.deltas.append(
-            Delta(self.number, NO_TOKEN, self._rest(), "error", error=str(self.error))
-        )
-        return self.deltas[-1]
+        self.error = SamplingError(cause, tokens=tokens)
 
     def completion(self, *, with_logprobs: bool, with_kept: bool) -> Completion:
         drawn = [delta for delta in self.deltas if delta.token != NO_TOKEN]
@@ -184,14 +201,12 @@ class Output:
         return "" if self.text is None else self.text.finish()
 
 
-def joined_error(
-    rows: list[Output], tokens: torch.Tensor | None
-) -> SamplingError | GrammarError | None:
-    """One error for all failed rows, of the first one's kind. `tokens` are those of its step."""
+def joined_error(rows: list[Output]) -> SamplingError | GrammarError | None:
+    """One error for all failed rows, of the first one's kind and with the tokens of its step."""
     errors = {row.number: row.error for row in rows if row.error is not None}
     if not errors:
         return None
     first, causes = next(iter(errors.values())), {row: str(error) for row, error in errors.items()}
     if isinstance(first, SamplingError):
-        return SamplingError(listed_by_row(causes), causes, tokens)
+        return SamplingError(listed_by_row(causes), causes, first.tokens)
     return GrammarError(listed_by_row(causes))

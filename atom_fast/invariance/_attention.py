@@ -13,7 +13,7 @@ from atom_fast.invariance._operations import with_gradient
 _REGISTRY, _ROTATION = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
 
 # Those whose masks say all that a query may see.
-IMPLEMENTATIONS = ("sdpa", "eager")
+IMPLEMENTATIONS = ("sdpa", "eager", "paged|eager")
 
 
 @functools.cache
@@ -59,7 +59,7 @@ class _Registry:
         if name not in IMPLEMENTATIONS:
             raise ValueError(f"invariant needs the attention 'sdpa' or 'eager', not {name!r}")
         theirs = self._theirs.get_interface(name, eager)
-        return functools.partial(_attend, theirs, theirs is eager)
+        return functools.partial(_attend, theirs, name != "sdpa")
 
 
 def _attend(

@@ -10,4 +10,5 @@ from ._sampler import SamplingParams as SamplingParams
 
 # isort: split
 # For the rest of the package, and not public.
+from ._errors import cause_of as cause_of
 from ._rows import resolve_seed as resolve_seed

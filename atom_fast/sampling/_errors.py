@@ -47,15 +47,19 @@ class SamplingError(PickledError, SentAsCopy):
         self.tokens = tokens
 
 
+def cause_of(status: int) -> str:
+    return _CAUSES[Status(status)]
+
+
 def error_from_status(status: Sequence[int], request: Request | None) -> SamplingError:
     """`status` has a code for each row, then one for a bad slot or a row since replaced."""
     *codes, rowless = status
-    causes = {row: _CAUSES[Status(code)] for row, code in enumerate(codes) if code}
+    causes = {row: cause_of(code) for row, code in enumerate(codes) if code}
     parts = [listed_by_row(causes)] if causes else []
     if rowless == Status.BAD_SLOT:
         parts.append(f"slots held a value outside -1 to {len(codes) - 1}")
     elif rowless:
-        parts.append(f"a row that has since been replaced: {_CAUSES[Status(rowless)]}")
+        parts.append(f"a row that has since been replaced: {cause_of(rowless)}")
     error = SamplingError("; ".join(parts), causes)
     if request is not None and request.tokens is not None:
         error.tokens = request.tokens

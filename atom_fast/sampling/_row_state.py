@@ -184,6 +184,14 @@ class RowState:
         header[rows, _LENGTH_AND_STEP] += 1
         return True
 
+    def extend(self, row: int, tokens: torch.Tensor) -> None:
+        """The row is as `write` left it."""
+        start = int(self.written["length"][row])
+        self.fit(end := start + len(tokens), 0)
+        self.history[row, start:end].copy_(tokens, non_blocking=True)
+        self.header[row, _LENGTH_AND_STEP] += len(tokens)
+        self._bound.include(end)
+
     def rollback(self, counts: Sequence[int]) -> None:
         header = self.header.numpy(force=True)
         steps = header[: self.rows, FIELD["step"]].tolist()

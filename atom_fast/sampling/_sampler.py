@@ -423,6 +423,10 @@ class Sampler(PickledByName):
         Sampler.__init__(self, SamplingParams(seed=0), **saved["options"])
         self.load_state_dict(saved["state"])
 
+    def _resume(self, row: int, drawn: torch.Tensor) -> None:
+        """Accepts many tokens for a row that was just reset. They are trusted, and not read."""
+        self._state.extend(row, drawn)
+
     def _serve(self, request: Request) -> Any:
         """The one operation behind every kind of step. Returns the request, with its outputs."""
         if is_dynamo_compiling():
