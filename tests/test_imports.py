@@ -97,7 +97,9 @@ def test_the_root_takes_only_its_own_names_from_below():
 CONSTANTS = {name for name in atom_fast.__all__ if name.isupper()}
 
 
-@pytest.mark.parametrize("name", sorted(set(atom_fast.__all__) - {"engines", "reference"} - CONSTANTS))
+@pytest.mark.parametrize(
+    "name", sorted(set(atom_fast.__all__) - {"engines", "reference"} - CONSTANTS)
+)
 def test_editors_find_the_source_of_each_export(name):
     value = getattr(atom_fast, name)
     assert f" {value.__name__}" in inspect.getsource(value).partition('"""')[0]

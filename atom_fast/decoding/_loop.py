@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -44,6 +45,7 @@ class Loop:
     strict: bool = True
     drafted: int = 0
     accepted: int = 0
+    _first_failure: tuple[float, torch.Tensor | None] = (math.inf, None)  # Its row and tokens.
 
     def run(self, *, is_stream: bool = False) -> Iterator[Delta]:
         """While a stream waits, its caller may hook or change the model. So a stream fuses no head
@@ -53,7 +55,7 @@ class Loop:
             self.driver, self.head = both
         for rows in self.batches:
             yield from self._run_batch(rows, is_stream)
-        if self.strict and (error := joined_error(self.rows)):
+        if self.strict and (error := joined_error(self.rows, self._first_failure[1])):
             error.completions = self.completions()
             raise error
 
@@ -85,6 +87,8 @@ class Loop:
                 for delta in row.advance(*outcome):
                     if not (self.strict and delta.error):
                         yield delta
+                if outcome.failure and row.error and row.number < self._first_failure[0]:
+                    self._first_failure = row.number, outcome.failure.tokens
             going = [index for index, row in enumerate(rows) if not row.has_ended]
             if not going:
                 batch.leave_memory()

@@ -51,7 +51,7 @@ class Completion(PickledByName):
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     error: str | None = None
-    kept: list[list[int]] | None = None
+    kept: list[list[int]] | None = dataclasses.field(default=None, repr=False)
     prompt_tokens: Sequence[int] = dataclasses.field(default=(), compare=False, repr=False)
 
 
@@ -169,7 +169,7 @@ class Output:
 
     def _fail(self, failure: Failure) -> None:
         """Adds to the sampler's cause what only the loop knows."""
-        cause, tokens, mask = failure
+        cause, _, mask = failure
         if cause.startswith("no allowed token"):
             held = f"min_tokens={self.params.min_tokens:,} forbids stopping after {self.count:,}"
             if mask is not None and not mask.any():
@@ -177,7 +177,7 @@ class Output:
             else:
                 cause += ", under the row's grammar" * (self.matcher is not None)
                 cause += f", and {held}" * self.is_held_back
-        self.error = SamplingError(cause, tokens=tokens)
+        self.error = SamplingError(cause)
 
     def completion(self, *, with_logprobs: bool, with_kept: bool) -> Completion:
         drawn = [delta for delta in self.deltas if delta.token != NO_TOKEN]
@@ -201,12 +201,14 @@ class Output:
         return "" if self.text is None else self.text.finish()
 
 
-def joined_error(rows: list[Output]) -> SamplingError | GrammarError | None:
-    """One error for all failed rows, of the first one's kind and with the tokens of its step."""
+def joined_error(
+    rows: list[Output], tokens: torch.Tensor | None
+) -> SamplingError | GrammarError | None:
+    """One error for all failed rows, of the first one's kind. `tokens` are those of its step."""
     errors = {row.number: row.error for row in rows if row.error is not None}
     if not errors:
         return None
     first, causes = next(iter(errors.values())), {row: str(error) for row, error in errors.items()}
     if isinstance(first, SamplingError):
-        return SamplingError(listed_by_row(causes), causes, first.tokens)
+        return SamplingError(listed_by_row(causes), causes, tokens)
     return GrammarError(listed_by_row(causes))

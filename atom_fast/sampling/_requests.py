@@ -59,7 +59,13 @@ def check_request(request: Request, state: Tables, device: torch.device, on_host
     if request.kept is not None:
         words = words_for(state.vocab_size)
         _check_output("kept_out", request.kept, torch.int32, (*shape[:-1], words), device)
+        if request.bitmask is not None and _share_memory(request.bitmask, request.kept):
+            request.bitmask = request.bitmask.clone()  # A backend may clear the sets first.
     return rows
+
+
+def _share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def has_strided_outputs(request: Request) -> bool:

@@ -106,3 +106,11 @@ def test_under_torch_compile():
 def test_bad_outputs(kept, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Sampler(Params(), 33).step(torch.zeros(1, 33), kept_out=kept)
+
+
+def test_the_sets_may_be_written_over_the_bitmask(backend):
+    masks = backend.tensor([[0b1101]], torch.int32)
+    backend.sampler([Params(top_k=2)], 4).step(
+        backend.tensor([[0, 9, 2, 1]]), masks, kept_out=masks
+    )
+    assert listed(masks) == [[2, 3]]
