@@ -101,9 +101,9 @@ def test_an_abort_leaves_nothing_behind(engine, bigram):
         chunks = await engine.async_generate(
             input_ids=[1], sampling_params=params, stream=True, rid="doomed"
         )
-        async for chunk in chunks:
-            engine.tokenizer_manager.abort_request("doomed")
-        return chunk["meta_info"]["finish_reason"]["type"]
+        await anext(chunks)
+        engine.tokenizer_manager.abort_request("doomed")
+        return [chunk async for chunk in chunks][-1]["meta_info"]["finish_reason"]["type"]
 
     assert engine.loop.run_until_complete(asyncio.wait_for(abort_one(), 300)) == "abort"
     found = run(engine, [asking({}, 0, max_new_tokens=6, **cases.CASES[0][0])] * 5)
