@@ -21,7 +21,7 @@ _ERROR = find(f"{_ENGINE}.FinishReason.ERROR")
 _RequestError = find("vllm.outputs.RequestError")
 _Refusal = find("vllm.exceptions.VLLMValidationError")
 _envs = find("vllm.envs", "VLLM_RAISE_ON_LOGIT_NANS", "VLLM_USE_RUST_FRONTEND")
-find(f"{_ENGINE}.EngineCoreOutput", "num_nans_in_logits", "error", "new_logprobs")
+find(f"{_ENGINE}.EngineCoreOutput", "num_nans_in_logits", "error")
 
 # The fields that we take over, each with the value at which vLLM leaves it alone. Its masks may
 # stay: allowed_token_ids, min_tokens and structured outputs give the same before us as within.
@@ -145,7 +145,7 @@ def _end_failed(original: Any, processor: Any, outputs: list[Any], *args: Any, *
             cause = f"{KEY}: {cause_of(-output.num_nans_in_logits)}"
             output.finish_reason, output.stop_reason = _ERROR, cause
             output.error = _RequestError(code=KEY, message=cause)
-            output.new_token_ids, output.new_logprobs = [], None
+            output.new_token_ids = []
     processed = original(processor, outputs, *args, **kw)
     processed.reqs_to_abort.extend(running)
     return processed
