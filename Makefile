@@ -13,12 +13,14 @@ CHECK_FLAGS := -std=c++17 -O2 -ffp-contract=off -pthread -Wall -Wno-psabi -Icsrc
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 LLAMA ?= build/llama
 LLAMA_LIBRARY := $(abspath $(LLAMA))/lib/libllama.$(if $(filter Darwin,$(shell uname)),dylib,so)
+ENGINES ?= build/engines
 ARM_CXX ?= aarch64-linux-gnu-g++
 ARM_RUN ?= qemu-aarch64
 
 .PHONY: test quick test-without-torch pytest demo lint build extension
 .PHONY: bench report gpu-check gpu-sanitize gpu-rehearsal sanitize neon-check
 .PHONY: llama-check oldest-triton newest-triton oldest-transformers
+.PHONY: engine-check vllm-check sglang-check
 
 PYTEST_OPTIONS := -n 2 --dist worksteal
 
@@ -137,6 +139,22 @@ $(LLAMA)/ready:
 llama-check: build $(VENV)/bench-ready $(LLAMA)/ready
 	ATOM_FAST_LLAMA_LIBRARY=$(LLAMA_LIBRARY) $(BIN)/python -m pytest \
 		tests/sampling/test_dialects_outside.py -k llama_cpp
+
+engine-check: vllm-check sglang-check
+
+vllm-check sglang-check: %-check: extension $(ENGINES)/%/ready
+	tests/engines/offline.sh $(ENGINES)/$*/bin/python -m pytest tests/engines/test_$*.py
+
+# vLLM takes minutes to compile, so the scripts' text decides whether to start again, not their dates.
+$(ENGINES)/vllm/installed: tests/engines/build_vllm_kernels.sh
+$(ENGINES)/vllm/installed $(ENGINES)/sglang/installed: $(ENGINES)/%/installed: tests/engines/install.sh
+	cat $^ | cmp -s - $@ || PYTHON=$(PYTHON) $< $* $(@D)
+	cat $^ > $@
+
+$(ENGINES)/%/ready: $(ENGINES)/%/installed pyproject.toml
+	ATOM_FAST_SKIP_EXTENSION=1 $(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts \
+		--constraint constraints.txt --editable '.[llguidance]'
+	touch $@
 
 # Triton 3.6's interpreter fails on loops with run-time bounds under NumPy 2.4.
 oldest-triton: build
