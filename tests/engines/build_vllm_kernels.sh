@@ -33,4 +33,7 @@ for name in activation cpu_attn cpu_fused_moe cpu_isa dynamic_4bit_int_moe_cpu f
 done
 ${CXX:-g++} -shared -fopenmp ./*.o -L"$packages/torch/lib" -ltorch -ltorch_cpu -lc10 \
     -o "$packages/vllm/_C_AVX2.abi3.so"
+# The names that vLLM looks for on a processor with AVX-512.
+ln -sf _C_AVX2.abi3.so "$packages/vllm/_C_AVX512.abi3.so"
+ln -sf _C_AVX2.abi3.so "$packages/vllm/_C.abi3.so"
 rm -r "$venv/source"

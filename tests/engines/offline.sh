@@ -7,6 +7,7 @@ set -eu
 [ $# -gt 0 ] || { echo "usage: $0 COMMAND..." >&2; exit 2; }
 
 export DO_NOT_TRACK=1 GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"  # The processes would fight over the cores.
 export VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1
 export VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind
 export SGLANG_HOST_IP=127.0.0.1 SGLANG_USE_CPU_ENGINE=1
