@@ -38,7 +38,7 @@ def model_vocabulary(model: Any, tokenizer: Any, *, chat: bool = False) -> Vocab
 def vocabulary_ending_in(ends: Sequence[int], tokenizer: Any) -> Vocabulary:
     if set(ends) == {getattr(tokenizer, "eos_token_id", None)}:
         return vocabulary_of(tokenizer)
-    return Vocabulary.from_tokenizer(tokenizer, eos_ids=ends or None)
+    return vocabulary_of(tokenizer, tuple(ends) or None)
 
 
 def _end_tokens(model: Any, tokenizer: Any, chat: bool) -> tuple[int, ...]:

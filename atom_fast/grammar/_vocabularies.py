@@ -132,22 +132,23 @@ class Vocabulary(PickledByName):
                 yield token
 
 
-_KNOWN: dict[int, tuple[object, Vocabulary]] = {}
+_Ends = tuple[int, ...] | None
+_KNOWN: dict[int, tuple[object, dict[_Ends, Vocabulary]]] = {}
+_KEPT_ENDS = 8
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
+def vocabulary_of(tokenizer: Any, eos_ids: _Ends = None) -> Vocabulary:
     """`Vocabulary.from_tokenizer`, kept while the tokenizer lives and stays as it is."""
     if isinstance(tokenizer, Vocabulary):
         return tokenizer
     key, state = id(tokenizer), adapted(tokenizer).fingerprint()
-    known = _KNOWN.get(key)
-    if known is not None and known[0] == state:
-        return known[1]
-    vocabulary = Vocabulary.from_tokenizer(tokenizer)
-    if known is None:
+    if (known := _KNOWN.get(key)) is None:
         weakref.finalize(tokenizer, _KNOWN.pop, key, None)
-    _KNOWN[key] = state, vocabulary
-    return vocabulary
+    if known is None or known[0] != state or len(known[1]) > _KEPT_ENDS:
+        known = _KNOWN[key] = state, {}
+    if eos_ids not in known[1]:
+        known[1][eos_ids] = Vocabulary.from_tokenizer(tokenizer, eos_ids=eos_ids)
+    return known[1][eos_ids]
 
 
 def _distinct_ids(ids: Any) -> tuple[int, ...]:

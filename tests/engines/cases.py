@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import openai
 import pytest
@@ -143,3 +144,10 @@ def check_server(client, field):
     assert [choice.message.content for choice in ask(ours, n=2).choices] == texts
     chunks = ask(ours, stream=True)
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == texts[0]
+
+    page = (Path(__file__).parents[2] / "docs" / "engines.md").read_text(encoding="utf-8")
+    example, names = page.split("```py\n")[1].split("```")[0], {"client": client}
+    exec(example.replace("vllm_xargs", field), names)
+    params = SamplingParams.from_openai({"top_p": 0.95, **ours}, loaded(SMOL)[1])
+    (expected,) = generated(SMOL, messages, params, 7, max_new_tokens=10)
+    assert names["answer"].choices[0].message.content == expected.text

@@ -255,6 +255,8 @@ def test_size_and_eos_ids():
 def test_the_cache_follows_its_tokenizer():
     tokenizer = new_llama()
     assert vocabulary_of(tokenizer) is vocabulary_of(tokenizer)
+    assert vocabulary_of(tokenizer, (1, 2)) is vocabulary_of(tokenizer, (1, 2))
+    assert vocabulary_of(tokenizer, (1, 2)).eos_ids != vocabulary_of(tokenizer).eos_ids
     tokenizer.add_tokens(["zebra"])
     assert vocabulary_of(tokenizer).tokens[-1].endswith(b"zebra")
     tokenizer.eos_token = "<s>"
