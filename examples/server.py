@@ -16,6 +16,7 @@ import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, Literal
 
+import jinja2
 import pydantic
 import transformers
 import uvicorn
@@ -43,12 +44,15 @@ class Strict(pydantic.BaseModel, extra="forbid", strict=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_empty(cls, fields: Any) -> Any:
-        return {name: value for name, value in dict(fields).items() if value not in (None, [])}
+        if not isinstance(fields, dict):
+            raise ValueError("expected an object")
+        return {name: value for name, value in fields.items() if value not in (None, [])}
 
 
 class Message(Strict):
     role: Literal["system", "user", "assistant"]
     content: str
+    parsed: Any = Field(None, exclude=True)  # OpenAI's client sends back what its `parse` added.
 
     @pydantic.field_validator("content", mode="before")
     @classmethod
@@ -175,14 +179,19 @@ def usage(made: dict[int, Any]) -> Json:
 
 async def events(engine: Engine, chat: Chat, head: Json, result: Any, rest: Any) -> Any:
     head, made = {**head, "object": "chat.completion.chunk"}, dict[int, Any]()
+
+    def event(index: int, delta: Json, logprobs: Any = None, reason: str | None = None) -> str:
+        choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
+
     try:
+        for index in range(chat.n):  # No token yet: OpenAI's client would count it twice.
+            yield event(index, {"role": "assistant", "content": ""})
         while result:
             index, completion, reason = result
             delta = {"content": completion.text[len(made[index].text) if index in made else 0 :]}
-            delta |= {} if index in made else {"role": "assistant"}
-            made[index], logprobs = completion, engine.logprobs(completion, -1)
-            choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-            yield f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
+            made[index] = completion
+            yield event(index, delta, engine.logprobs(completion, -1), reason)
             result = await anext(rest, None)
         if chat.stream_options.get("include_usage"):
             yield f"data: {json.dumps({**head, 'choices': [], 'usage': usage(made)})}\n\n"
@@ -238,7 +247,7 @@ def create_app(engine: Engine) -> FastAPI:
                 return JSONResponse(refusal(ValueError(f"over {MAX_BYTES:,} bytes")), 413)
         try:
             return await answer(engine, request, json.loads(body))
-        except (ValueError, TypeError, RecursionError) as error:
+        except (ValueError, TypeError, RecursionError, jinja2.TemplateError) as error:
             return JSONResponse(refusal(error), 400)
 
     return app

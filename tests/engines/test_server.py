@@ -27,7 +27,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def new_model():
     tokenizer = new_llama()
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    tokenizer.chat_template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    )
     shape = {"vocab_size": len(tokenizer), "eos_token_id": 2, "max_position_embeddings": 512}
     return tiny(dtype=torch.bfloat16, **shape), tokenizer
 
@@ -105,9 +108,17 @@ def test_a_stream_adds_up_to_the_answer(ask):
     for choice in whole.choices:
         own = [each.choices[0] for each in chunks if each.choices[0].index == choice.index]
         assert "".join(each.delta.content for each in own) == choice.message.content
-        assert [each.logprobs.content[0] for each in own] == choice.logprobs.content
+        assert [each.logprobs.content[0] for each in own[1:]] == choice.logprobs.content
         assert [each.finish_reason for each in own[-2:]] == [None, choice.finish_reason]
         assert own[0].delta.role == "assistant"
+
+
+def test_the_clients_stream_helper_counts_each_token_once(ask):
+    options = {"n": 2, "logprobs": True}
+    with ask("stream", **options) as stream:
+        *_, last = (event.snapshot for event in stream if event.type == "chunk")
+    for found, wanted in zip(last.choices, ask(**options).choices, strict=True):
+        assert (found.message.content, found.logprobs) == (wanted.message.content, wanted.logprobs)
 
 
 class Ticket(pydantic.BaseModel):
@@ -122,6 +133,14 @@ def test_parse_gives_the_model(ask):
     assert choice.message.content.startswith("{")
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # The client's own.
+def test_an_answer_may_be_sent_back_as_the_client_gave_it(ask):
+    message = ask("parse", response_format=Ticket, max_tokens=400).choices[0].message
+    plain = {"role": "assistant", "content": message.content}
+    found, wanted = (ask(messages=[*HELLO, each, *HELLO]) for each in (message, plain))
+    assert (found.choices, found.usage) == (wanted.choices, wanted.usage)
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -133,6 +152,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"extra_body": {"typical_p": 0.5}}, "typical_p"),
         ({"messages": IMAGE}, "messages.0.content"),
         ({"messages": []}, "messages"),
+        ({"messages": ["Hello"]}, "messages.0: .*expected an object"),
+        ({"messages": [{"role": "system", "content": "Be brief"}, *HELLO]}, "no system role"),
         ({"messages": [{"role": "user", "content": "x " * 600}]}, "the context holds 512"),
         ({"model": "other"}, "tiny"),
         ({"n": 33}, "n: "),
