@@ -10,12 +10,13 @@ import functools
 import inspect
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from atom_fast._adapters.chats import is_chat
 from atom_fast._adapters.models import stated_length
 from atom_fast._adapters.tokenizers import check_tokenizer
 from atom_fast._base.arguments import integer, items
@@ -65,6 +66,7 @@ def attach(manager: Any, tokenizer: Any) -> None:
         manager._generation_step = _Stepper(manager)
         manager.logit_processor.supported_keys[_KEY] = _Request
     manager.add_request = functools.partial(_add_request, manager, tokenizer)
+    manager.add_requests = functools.partial(_add_requests, manager)
 
 
 class _Request(NamedTuple):
@@ -82,6 +84,22 @@ class _Request(NamedTuple):
         return self.rows[int(child[1]) + 1 if child else 0]
 
 
+class _Chat(list[Any]):
+    """`add_requests` sorts its prompts, and messages have no order."""
+
+    def __lt__(self, _: object) -> bool:
+        return False
+
+    __gt__ = __lt__
+
+
+def _add_requests(manager: Any, inputs: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    if isinstance(inputs, str) or is_chat(inputs):
+        raise TypeError("add_requests takes a list of prompts: for one, call add_request")
+    prompts = [_Chat(each) if is_chat(each) else each for each in inputs]
+    return _Manager.add_requests(manager, prompts, *args, **kwargs)
+
+
 def _add_request(manager: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
     add = functools.partial(_Manager.add_request, manager)
     options = {name: value for name in _OPTIONS if (value := kwargs.pop(name, None)) is not None}
@@ -89,7 +107,8 @@ def _add_request(manager: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> Any
         return add(*args, **kwargs)
     given = inspect.signature(add).bind(*args, **kwargs).arguments
     if others := given.pop("logit_processor_kwargs", None):
-        raise TypeError(f"a request of atom_fast takes no {', '.join(others)}: see SamplingParams")
+        own = f"it takes {', '.join(_OPTIONS)}, and its sampling settings go in params"
+        raise TypeError(f"a request of atom_fast takes no {', '.join(others)}: {own}")
     request = _new_request(manager, tokenizer, given, options)
     first = request.rows[0]
     given |= {"input_ids": first.ids, "max_new_tokens": first.room, "eos_token_id": -1}
@@ -102,7 +121,8 @@ def _new_request(
     config, model, copies = manager.generation_config, manager.model, manager.num_return_sequences
     index = integer("index", options.pop("index", 0), 0, _MOST_STREAMS // copies)
     if "params" not in options:
-        configured = replace(SamplingParams.from_generation_config(config), stop_tokens=())
+        fields = vars(config) | ({"eos_token_id": None} if config.eos_token_id == -1 else {})
+        configured = replace(SamplingParams.from_generation_config(fields), stop_tokens=())
         options = {"params": configured, "count_prompt": True, **options}
     if manager.continuous_batching_config.return_logprobs and "logprobs" not in options:
         options |= {"logprobs": 0, "logprobs_mode": options.get("logprobs_mode", "processed")}
@@ -111,11 +131,12 @@ def _new_request(
     prompt = given["input_ids"]
     loop = new_loop(model, tokenizer, [prompt], max_new_tokens=most, n=copies, **options)
     ends = config.eos_token_id if given.get("eos_token_id") is None else given["eos_token_id"]
-    ends = {*items("eos_token_id", [ends] if isinstance(ends, int) else ends, _MOST_STREAMS)}
+    ends = items("eos_token_id", ends if isinstance(ends, Iterable) else [ends], _MOST_STREAMS)
+    ends = [integer("eos_token_id", each, -1) for each in ends]
     for row in loop.rows:
         row.stream += index * copies
         # The engine's EOS rules, but a grammar and a chat need their own too.
-        needs_own = row.matcher is not None or isinstance(next(iter(prompt), 0), Mapping)
+        needs_own = row.matcher is not None or is_chat(prompt)
         row.ends = {*(row.ends if needs_own else ()), *ends} - {-1}
     params = loop.params(width := loop.driver.width or 0)
     # So that a bad id is this caller's error, and not the engine's.

@@ -17,6 +17,7 @@ from transformers.generation.continuous_batching.model_runner import ModelRunner
 import atom_fast
 from atom_fast import AtomTokenizer, Grammar, SamplingParams, generate, invariant
 from atom_fast.engines.transformers import attach
+from tests.grammar.tokenizing import new_llama
 from tests.invariance.models import tiny
 
 ATOMS = AtomTokenizer()
@@ -165,6 +166,34 @@ def test_the_engines_eos_rules(model):
     assert [len(each.generated_tokens) for each in found] == [2, 6, 4]
 
 
+def test_add_requests_takes_chats_and_texts():
+    tokenizer = new_llama()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    model = tiny(vocab_size=len(tokenizer), eos_token_id=EOS)
+    prompts = [[{"role": "user", "content": "Ferry"}], "Deck", [{"role": "user", "content": "Bar"}]]
+    with invariant(model):
+        expected = [generate(model, tokenizer, x, PLAIN, max_new_tokens=24)[0] for x in prompts]
+        with engine(model) as manager:
+            attach(manager, tokenizer)
+            for one in prompts[:2]:
+                with pytest.raises(TypeError, match="a list of prompts"):
+                    manager.add_requests(one, params=PLAIN)
+            found = results(manager, manager.add_requests(prompts, params=PLAIN))
+    assert [each.completion for each in found] == expected
+
+
+def test_a_grammar_ends_where_the_model_has_no_eos():
+    tokenizer = new_llama()
+    model = tiny(vocab_size=len(tokenizer), eos_token_id=None)
+    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    with model.continuous_batching_context_manager(continuous_batching_config=config) as manager:
+        assert model.generation_config.eos_token_id == -1  # The engine's word for none.
+        attach(manager, tokenizer)
+        name = manager.add_request("a", grammar='root ::= "yes"', max_new_tokens=200)
+        (found,) = results(manager, [name])
+    assert (found.completion.text, found.completion.finish_reason) == ("yes", "stop")
+
+
 def test_completions_of_one_prompt_are_those_of_n(model):
     expected = generate(model, ATOMS, [PROMPTS[0]], PLAIN, max_new_tokens=24, n=3)
     assert len({tuple(each.tokens) for each in expected}) == 3
@@ -246,6 +275,8 @@ def test_streams_and_aborts_on_a_running_manager(model):
         ({"params": PLAIN, "temperature": 0.5}, "takes no temperature"),
         ({"params": PLAIN, "max_new_tokens": 0}, "max_new_tokens"),
         ({"params": PLAIN, "index": -1}, "index"),
+        ({"params": PLAIN, "n": 2}, "takes no n: it takes .*index"),
+        ({"grammar": 'root ::= "a"', "eos_token_id": ["</s>"]}, "eos_token_id must be an integer"),
         ({"grammar": "root ::= other"}, "other"),
     ],
 )
