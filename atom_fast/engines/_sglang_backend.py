@@ -19,7 +19,10 @@ _Base = find(f"{_SRT}.layers.sampler.Sampler")
 _Abort = find(f"{_MANAGERS}.req_types.FINISH_ABORT")
 _context = find(f"{_SRT}.runtime_context", "get_exec", "get_parallel", "get_spec")
 _ALL = find(f"{_SRT}.sampling.sampling_params.TOP_K_ALL")
+_BACKENDS = find(f"{_SRT}.arg_groups.choices.BUILT_IN_SAMPLING_BACKENDS")
+_USES_MLX = find(f"{_SRT}.environ.envs.SGLANG_USE_MLX")
 find(f"{_MANAGERS}.req.Req", "extend_is_final", "request_finish")
+find(f"{_MANAGERS}.schedule_batch.ScheduleBatch.num_prefill_rows")
 
 _STREAM = f"{KEY}_stream"
 # The fields that we take over, each with the value at which SGLang leaves it alone. The temperature
@@ -97,11 +100,18 @@ def _asks(params: Any) -> bool:
 def _admit(request: Any, manager: Any, given: Any, *_: Any, **__: Any) -> None:
     if not _asks(params := request.sampling_params):
         return
+    config = _context.get_exec()
+    backend = config.kernel.sampling_backend
     refuse(
         {
+            # These two would never call us.
+            f"the sampling backend {backend!r}": backend not in _BACKENDS,
+            "MLX": _USES_MLX.get(),
+            # Its log-probabilities, those of other requests too, would lose the trainer's bits.
+            "rl_on_policy_target": config.deterministic.rl_on_policy_target,
             "speculative decoding": _context.get_spec().speculative_algorithm,
-            "a diffusion model": _context.get_exec().dllm.dllm_algorithm,
-            "watermarking": _context.get_exec().features.enable_watermark,
+            "a diffusion model": config.dllm.dllm_algorithm,
+            "watermarking": config.features.enable_watermark,
             "pipeline parallelism": _context.get_parallel().pp_size > 1,
             "beam search": (params.beam_width or 1) > 1,
             "return_sampling_mask": given.return_sampling_mask,
@@ -110,6 +120,8 @@ def _admit(request: Any, manager: Any, given: Any, *_: Any, **__: Any) -> None:
     )
     ordinary = {field: getattr(params, field) for field in ("temperature", *_TAKEN)}
     ordinary["seed"] = ordinary.pop("sampling_seed")
+    if given.sampling_params.get("temperature") == 0:  # SGLang has turned it into a top-k of 1.
+        ordinary["temperature"] = 0
     width, prompt = manager.model_config.vocab_size, request.input_ids or ()
     job = new_job(ordinary, params.custom_params[KEY], prompt, manager.tokenizer, width)
     params.custom_params = {**params.custom_params, KEY: job, _STREAM: 0}
@@ -168,5 +180,5 @@ def install() -> None:
         find(path)  # The registry would only log a missing one.
         hooks.HookRegistry.register(path, hook, kind)
     # Under SGLang's own names, since it goes by the name to sample for the other requests.
-    for name in find(f"{_SRT}.arg_groups.choices.BUILT_IN_SAMPLING_BACKENDS"):
+    for name in _BACKENDS:
         find(f"{_SRT}.layers.sampler.register_sampler_backend")(name, Backend)

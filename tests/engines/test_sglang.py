@@ -18,6 +18,7 @@ from tests.engines import cases
 cases.require_offline()
 
 import sglang  # noqa: E402
+from sglang.srt.runtime_context import get_exec  # noqa: E402
 
 ON = {"ATOM_FAST_SGLANG": "1"}
 CPU = {"device": "cpu", "attention_backend": "torch_native", "dtype": "float32"}
@@ -136,6 +137,16 @@ def test_a_bad_setting_is_refused_with_its_cause(engine, ours, cause):
 def test_what_cannot_be_served_is_refused_by_name(engine):
     with pytest.raises(ValueError, match="atom_fast cannot sample with beam search"):
         run(engine, [asking({}, beam_width=2)])
+    with pytest.raises(ValueError, match="xtc_probability needs a temperature above 0"):
+        run(engine, [asking({"xtc_probability": 0.5}, temperature=0)])
+    # No engine starts with these on a CPU, so only its front end gets them.
+    with (
+        get_exec().kernel.override(sampling_backend="other"),
+        get_exec().deterministic.override(rl_on_policy_target="fsdp"),
+        mock.patch.dict(os.environ, SGLANG_USE_MLX="1"),
+        pytest.raises(ValueError, match="backend 'other' or MLX or rl_on_policy_target"),
+    ):
+        run(engine, [asking({})])
 
 
 def plugin_error(script, **variables):
