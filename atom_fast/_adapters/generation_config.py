@@ -29,7 +29,7 @@ def read_config(config: Any, most: int) -> dict[str, Given]:
     fields = {name: value for name, value in values.items() if value is not None}
     fields.setdefault("top_k", _DEFAULT_TOP_K)
     samples = optional_flag("do_sample", fields.get("do_sample"), False)
-    ends = _ids("eos_token_id", fields, most)
+    ends = [] if is_no_eos(fields.get("eos_token_id")) else _ids("eos_token_id", fields, most)
     suppressed = _ids("suppress_tokens", fields, most)
     last = _ids("forced_eos_token_id", fields, most)
 
@@ -63,6 +63,11 @@ def read_config(config: Any, most: int) -> dict[str, Given]:
         "stop_tokens": Given("eos_token_id", ends),
         "mask_ranges": Given("suppress_tokens", [(token, token) for token in suppressed]),
     }
+
+
+def is_no_eos(value: Any) -> bool:
+    """Continuous batching writes -1 into a config that has no EOS."""
+    return isinstance(value, int) and value == -1
 
 
 def _ids(name: str, fields: Mapping[str, Any], most: int) -> list[int]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atom_fast._adapters import token_texts as decoders
+from atom_fast._adapters.generation_config import is_no_eos
 
 
 class TokenTexts(NamedTuple):
@@ -158,7 +159,7 @@ class _HuggingFace:
     def end_tokens(self, model: Any) -> tuple[int, ...]:
         """The model's EOS ids, or else the tokenizer's."""
         ids = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        ids = self._tokenizer.eos_token_id if ids is None else ids
+        ids = self._tokenizer.eos_token_id if ids is None or is_no_eos(ids) else ids
         return () if ids is None else (ids,) if isinstance(ids, int) else tuple(map(int, ids))
 
     def token_texts(self) -> TokenTexts:

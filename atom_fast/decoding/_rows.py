@@ -44,8 +44,6 @@ def vocabulary_ending_in(ends: Sequence[int], tokenizer: Any) -> Vocabulary:
 def _end_tokens(model: Any, tokenizer: Any, chat: bool) -> tuple[int, ...]:
     """A fine-tuned model often leaves the end of a turn out of its configuration."""
     ends, own = adapted(tokenizer).end_tokens(model), getattr(tokenizer, "eos_token_id", None)
-    if ends == (-1,):  # Continuous batching writes this into a configuration that has none.
-        ends = adapted(tokenizer).end_tokens(None)
     return (*ends, own) if chat and own is not None and own not in ends else ends
 
 

@@ -121,8 +121,7 @@ def _new_request(
     config, model, copies = manager.generation_config, manager.model, manager.num_return_sequences
     index = integer("index", options.pop("index", 0), 0, _MOST_STREAMS // copies)
     if "params" not in options:
-        fields = vars(config) | ({"eos_token_id": None} if config.eos_token_id == -1 else {})
-        configured = replace(SamplingParams.from_generation_config(fields), stop_tokens=())
+        configured = replace(SamplingParams.from_generation_config(config), stop_tokens=())
         options = {"params": configured, "count_prompt": True, **options}
     if manager.continuous_batching_config.return_logprobs and "logprobs" not in options:
         options |= {"logprobs": 0, "logprobs_mode": options.get("logprobs_mode", "processed")}

@@ -140,13 +140,13 @@ def test_an_eager_step_does_not_go_through_the_operation(monkeypatch):
 def test_opcheck(has_options):
     # It runs the operation many times and compares, so the token must not depend on the step.
     sampler = Sampler(Params(temperature=0), SIZE, rows=2)
-    bitmask, slots, logprobs = (None,) * 3
+    bitmask, slots, logprobs, kept = (None,) * 4
     if has_options:
         bitmask, slots = torch.full((2, 3), 6, dtype=torch.int32), torch.tensor([1, 0])
-        logprobs = torch.ones(2)
+        logprobs, kept = torch.ones(2), torch.ones(2, -(-SIZE // 32), dtype=torch.int32)
     out = torch.zeros(2, dtype=torch.int64)
     inputs = TABLE[:2].clone(), bitmask, slots, None
-    arguments = (sampler._handle, 0, *inputs, out, logprobs, None, "", 0, [])
+    arguments = (sampler._handle, 0, *inputs, out, logprobs, None, kept, "", 0, [])
     results = torch.library.opcheck(torch.ops.atom_fast.sampler_step.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

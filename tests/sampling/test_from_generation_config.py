@@ -165,3 +165,7 @@ def test_generate_follows_the_converted_rules_without_a_warning(model, monkeypat
     assert PROMPT + found.tokens == model.generate(torch.tensor([PROMPT]))[0].tolist()
     with pytest.warns(UserWarning, match=r": bad_words_ids, repetition_penalty\."):
         generate(*arguments, params, max_new_tokens=1)
+
+
+def test_the_eos_that_continuous_batching_writes_is_none():
+    assert Params.from_generation_config({"eos_token_id": -1}).stop_tokens == ()

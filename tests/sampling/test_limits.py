@@ -9,7 +9,7 @@ import torch
 
 from atom_fast import Atomizer, Sampler, sample
 from atom_fast import SamplingParams as Params
-from atom_fast._contract import params as contract
+from atom_fast._contract import checks as contract
 
 GREEDY = Params(temperature=0)
 HUGE = 2**50
