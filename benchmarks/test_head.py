@@ -37,7 +37,8 @@ def real_head(name: str, dtype: str) -> tuple[torch.Tensor, OutputHead, torch.Te
         states = model.base_model(ids).last_hidden_state[:, 32:].flatten(0, 1)
     states = states[torch.randperm(len(states), generator=torch.Generator().manual_seed(0))]
     model.to(TYPES[dtype])
-    return model.lm_head.weight.detach(), OutputHead.from_model(model), states.to(TYPES[dtype])
+    head = OutputHead.from_model(model)  # First, as it moves a mapped weight into memory.
+    return model.lm_head.weight.detach(), head, states.to(TYPES[dtype])
 
 
 @functools.cache
