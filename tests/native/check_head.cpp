@@ -232,10 +232,10 @@ const char* fault_in_screening(int number, int& saving, std::uint64_t& digest) {
   }
   std::vector<std::uint32_t> bitmask(trial.count * words), permitted(bitmask.size(), ~0u);
   for (std::uint32_t& word : bitmask) word = trial.random() | trial.random();
-  std::vector<std::int32_t> history(trial.count);
+  std::vector<std::int32_t> history(2 * trial.count);  // A draw needs room for its token.
   const sampling::Tables tables{trial.count,    trial.vocab_size,
                                 headers.data(), permitted.data(),
-                                history.data(), 1,
+                                history.data(), 2,
                                 nullptr,        0};
   sampling::Request request;
   request.rows = trial.count;
