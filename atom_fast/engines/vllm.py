@@ -1,8 +1,9 @@
 """vLLM: `--logits-processors atom_fast.engines.vllm:Processor`.
 
 The processor draws a token, and leaves vLLM no other to pick. But a processor is not told the
-vocabulary when it checks a request, runs after vLLM's own penalties, and cannot end a request.
-So importing this module also wraps three of vLLM's methods. They pass other requests through.
+vocabulary when it checks a request, runs after vLLM's own penalties, cannot end a request, and
+never hears of a beam search. So this module also wraps some of vLLM's methods, which pass other
+requests through.
 """
 
 import functools
@@ -30,6 +31,12 @@ _TAKEN = {
     **{"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0},
     **dict.fromkeys(("logit_bias", "thinking_token_budget", "seed")),
 }
+_CAN_ASK_FOR_BEAMS = (
+    "openai.chat_completion.protocol.ChatCompletionRequest",
+    "openai.completion.protocol.CompletionRequest",
+    "speech_to_text.transcription.protocol.TranscriptionRequest",
+    "speech_to_text.translation.protocol.TranslationRequest",
+)
 
 
 class Processor(_Base):  # type: ignore[misc, valid-type]
@@ -124,6 +131,13 @@ def _read_request(original: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     return request
 
 
+def _refuse_beams(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM would drop the extra arguments, and answer without us."""
+    if KEY in (request.vllm_xargs or {}):
+        raise _Refusal(f"{KEY} cannot sample with beam search")
+    return original(request, *args, **kwargs)
+
+
 def _report_failures(original: Any, sampler: Any, *args: Any, **kwargs: Any) -> Any:
     """A request's count of NaNs reaches the front end with its token, from any process.
 
@@ -165,3 +179,5 @@ def _wrap(path: str, around: Callable[..., Any]) -> None:
 
 _wrap(f"{_ENGINE}.input_processor.InputProcessor.process_inputs", _read_request)
 _wrap(f"{_ENGINE}.output_processor.OutputProcessor.process_outputs", _end_failed)
+for _request in _CAN_ASK_FOR_BEAMS:
+    _wrap(f"vllm.entrypoints.{_request}.to_beam_search_params", _refuse_beams)

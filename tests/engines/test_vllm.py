@@ -16,6 +16,7 @@ from tests.engines import cases
 
 cases.require_offline()
 
+import openai  # noqa: E402
 import vllm  # noqa: E402
 from vllm.exceptions import VLLMValidationError  # noqa: E402
 
@@ -156,3 +157,13 @@ def test_vllm_serve():
     command += ["--max-model-len", "512", "--logits-processors", PROCESSOR]
     with cases.server(*command) as client:
         cases.check_server(client, "vllm_xargs")
+        check_beams(client.completions.create, prompt="The night ferry")
+        check_beams(client.chat.completions.create, messages=[{"role": "user", "content": "Hi"}])
+
+
+def check_beams(create, **prompt):
+    """Beam search is refused with our sampler, and still runs without it."""
+    request, beams = {"model": cases.SMOL, "max_tokens": 2, "n": 2}, {"use_beam_search": True}
+    with pytest.raises(openai.BadRequestError, match="cannot sample with beam search"):
+        create(**request, **prompt, extra_body={**beams, "vllm_xargs": {"atom_fast": "{}"}})
+    assert len(create(**request, **prompt, extra_body=beams).choices) == 2
