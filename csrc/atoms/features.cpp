@@ -61,13 +61,13 @@ void write_features(const Settings& settings, const Packets& packets, Memory& me
 void write_features(const Settings& settings, const Packets& packets, const Phases& phases,
                     Memory& memory, float* rows, std::uint8_t* levels) {
   const KeepDenormals guard;
-  kernels().write_features(settings, packets, phases, memory, rows, levels);
+  active_kernels().write_features(settings, packets, phases, memory, rows, levels);
 }
 
 void follow_context(const Packets& packets, Memory& memory, Context* contexts,
                     std::uint8_t* levels) {
   const KeepDenormals guard;
-  kernels().follow_context(packets, memory, contexts, levels);
+  active_kernels().follow_context(packets, memory, contexts, levels);
 }
 
 Phases::Phases(double period, std::size_t lookups)

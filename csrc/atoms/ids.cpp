@@ -132,7 +132,7 @@ void IdStream::drain(bool ends_in_document, Output& output) {
   }
   document_ends_.clear();
   if (ends_in_document) put_spans(first, cuts_.count, output);
-  if (output.ids) kernels().count_markers(cuts_, markers_);
+  if (output.ids) active_kernels().count_markers(cuts_, markers_);
 
   // A span that never ends is never moved, which keeps the time linear.
   if (const std::size_t done = cursor_.start) {
@@ -148,7 +148,7 @@ void IdStream::put_spans(std::size_t first, std::size_t last, Output& output) {
   if (first == last) return;
   const std::size_t ids = cuts_.start_of(last) - cuts_.start_of(first) + (last - first);
   if (output.ids) {
-    kernels().write_ids(stage_.data(), cuts_, first, last, output.ids);
+    active_kernels().write_ids(stage_.data(), cuts_, first, last, output.ids);
     output.ids += ids;
   } else {
     *output.count += ids;

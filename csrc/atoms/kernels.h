@@ -26,22 +26,6 @@ struct Kernels {
   void (*count_markers)(const Cuts&, MarkerCounts&);
 };
 
-namespace baseline {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-
-inline const Kernels& kernels() {
-#ifdef ATOM_FAST_X86
-  if (simd::active_isa() >= simd::Isa::kAvx512) return avx512::kKernels;
-  if (simd::active_isa() >= simd::Isa::kAvx2) return avx2::kKernels;
-#endif
-  return baseline::kKernels;
-}
+#include "simd/dispatch.inl"
 
 }  // namespace atom_fast::atoms

@@ -117,7 +117,7 @@ void segment(const Settings& settings, Text text, bool flush, Cursor& cursor, Cu
   while (cursor.seen < text.size && (cursor.seen < 2 || !cursor.is_empty())) {
     segment_bytewise(settings, text, cursor, cuts);
   }
-  if (cursor.seen < text.size) kernels().segment(settings, text, cursor, cuts);
+  if (cursor.seen < text.size) active_kernels().segment(settings, text, cursor, cuts);
   while (cursor.seen < text.size) segment_bytewise(settings, text, cursor, cuts);
   if (flush && !cursor.is_empty()) {
     cuts.push(text.size, kEos);

@@ -22,23 +22,7 @@ struct Kernels {
   void (*fill)(const Matrix& weights, Table&, Tokens);
 };
 
-namespace baseline {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-
-inline const Kernels& active_kernels() {
-#ifdef ATOM_FAST_X86
-  if (simd::active_isa() == simd::Isa::kAvx512) return avx512::kKernels;
-  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
-#endif
-  return baseline::kKernels;
-}
+#include "simd/dispatch.inl"
 
 // torch.set_flush_denormal reaches only the calling thread, and the bits must not depend on that.
 class KeepingSubnormals {

@@ -72,23 +72,7 @@ struct Kernels {
                   std::size_t threads);
 };
 
-namespace baseline {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
-
-inline const Kernels& active_kernels() {
-#ifdef ATOM_FAST_X86
-  if (simd::active_isa() == simd::Isa::kAvx512) return avx512::kKernels;
-  if (simd::active_isa() == simd::Isa::kAvx2) return avx2::kKernels;
-#endif
-  return baseline::kKernels;
-}
+#include "simd/dispatch.inl"
 
 constexpr std::size_t parts_of(std::size_t count, std::size_t size) {
   return (count + size - 1) / size;
