@@ -228,7 +228,7 @@ SPECIMENS = {
     ),
     "OutputHead": (
         lambda: atom_fast.OutputHead(scrambled(9, 20), scrambled(1, 9)[0], scale=0.5, softcap=30),
-        lambda head: head.logits(scrambled(2, 20, 1)).double().round(decimals=3).tolist(),
+        lambda head: head.logits(scrambled(2, 20, 1)).tolist(),
     ),
     "Status": (lambda: atom_fast.Status.NOT_FINITE, repr),
     "Vocabulary": (
