@@ -3,7 +3,8 @@
 from collections.abc import Sized
 from typing import Any
 
-from atom_fast._adapters.tokenizers import adapted, is_id_stream
+from atom_fast._adapters.tokenizer_kinds import is_id_stream
+from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import integer, items
 
 

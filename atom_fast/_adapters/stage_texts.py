@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from atom_fast._adapters.tokenizer_kinds import is_id_stream
+
 USUAL_BREAKERS = ("\n", ":", '"', "*")  # llama.cpp's
 MOST_BREAKERS = 256
 
@@ -45,7 +47,7 @@ def breakers(tokenizer: Any, texts: Iterable[Any]) -> list[int]:
 
 
 def _holders(tokenizer: Any, text: str) -> list[int]:
-    if _has_bytes(tokenizer):
+    if is_id_stream(tokenizer):
         return [ord(text)] if len(text) == 1 and text.isascii() else []
     if (known := _KNOWN.get(tokenizer)) is None or known[0] != len(tokenizer):
         # Twice, since a decoder may strip the space from an output's first token.
@@ -74,14 +76,9 @@ def thinking_tags(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 def ids_of(tokenizer: Any, text: str) -> list[int]:
     """A special token's name stands for that token."""
-    if _has_bytes(tokenizer):
+    if is_id_stream(tokenizer):
         return list(text.encode())
     return list(tokenizer.encode(text, add_special_tokens=False))
-
-
-def _has_bytes(tokenizer: Any) -> bool:
-    """As `tokenizers.is_id_stream`, whose module loads NumPy."""
-    return hasattr(tokenizer, "encode_open")
 
 
 def spellings(tokenizer: Any, word: str) -> list[list[int]]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from atom_fast._adapters import token_texts as decoders
 from atom_fast._adapters.generation_config import is_no_eos
+from atom_fast._adapters.tokenizer_kinds import is_id_stream
 
 
 class TokenTexts(NamedTuple):
@@ -59,17 +60,6 @@ class Tokenizer(Protocol):
 
 def adapted(tokenizer: Any) -> Tokenizer:
     return _IdStream(tokenizer) if is_id_stream(tokenizer) else _HuggingFace(tokenizer)
-
-
-def is_id_stream(tokenizer: Any) -> bool:
-    """Not by class, so that the reference tokenizer and Fractus's own count too."""
-    return hasattr(tokenizer, "encode_open")
-
-
-def check_tokenizer(tokenizer: Any) -> None:
-    if not (is_id_stream(tokenizer) or hasattr(tokenizer, "eos_token_id")):
-        kind = type(tokenizer).__name__
-        raise TypeError(f"tokenizer must be Hugging Face's or an AtomTokenizer, not {kind}")
 
 
 class _IdStream:

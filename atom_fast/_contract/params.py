@@ -12,6 +12,7 @@ from atom_fast._adapters import stage_texts
 from atom_fast._adapters.foreign import Given
 from atom_fast._adapters.generation_config import read_config
 from atom_fast._adapters.openai_request import read_request
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer
 from atom_fast._base.arguments import integer, non_negative, real
 from atom_fast._base.pickles import PickledByName
 from atom_fast._contract import checks, packing
@@ -286,8 +287,6 @@ class SamplingParams(PickledByName):
             ValueError, TypeError: names a field that is invalid, or that cannot be honoured.
         """
         if tokenizer is not None:
-            from atom_fast._adapters.tokenizers import check_tokenizer  # It loads NumPy.
-
             check_tokenizer(tokenizer)
         dialect = checks.dialect_name("dialect", dialect)
         params = cls(**checked_values(read_request(request, tokenizer, dialect, MAX_ENTRIES)))

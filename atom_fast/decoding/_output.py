@@ -133,8 +133,9 @@ class Output:
         """Takes tokens until the row ends. If it fails, the last delta says why."""
         start = self.count
         for each in drawn:
-            if self._take(each) is None or self.has_ended:
+            if self.error or self.has_ended:
                 break
+            self._take(each)
         if failure and not self.error and not self.has_ended:
             self._fail(failure)
         if self.error:
@@ -143,10 +144,7 @@ class Output:
             )
         return self.deltas[start:]
 
-    def _take(self, drawn: Drawn) -> Delta | None:
-        """None if the row fails."""
-        if self.error:
-            return None
+    def _take(self, drawn: Drawn) -> None:
         token = drawn.token
         is_stop = token in self.stops and self.can_stop
         if self.matcher is not None:
@@ -154,7 +152,7 @@ class Output:
                 self.matcher.accept(token)
             except GrammarError as error:
                 self.error = GrammarError(f"the forced {error}")
-                return None
+                return
         self.ids.append(token)
         text = "" if is_stop or self.text is None else self.text.push(token)
         reason: FinishReason | None = None
@@ -165,7 +163,6 @@ class Output:
             cause = "a stop string cut the JSON short: leave it out, as a schema ends by itself"
             reason, self.error = None, GrammarError(cause)
         self.deltas.append(Delta(self.number, token, text, reason, *drawn[1:3], kept=drawn.kept))
-        return self.deltas[-1]
 
     def _fail(self, failure: Failure) -> None:
         """Adds to the sampler's cause what only the loop knows."""

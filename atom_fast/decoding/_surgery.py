@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast._adapters import plain_tokenizers as tokenizers
-from atom_fast._adapters.tokenizers import is_id_stream
+from atom_fast._adapters.tokenizer_kinds import is_id_stream
 from atom_fast._base.arguments import MAX_SEED, integer, non_negative, optional_flag, real
 from atom_fast._base.bitmask import pack_bits
 from atom_fast.decoding._surgery_engine import Patient

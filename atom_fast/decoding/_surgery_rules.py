@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from atom_fast._adapters.tokenizers import ID_STREAM, check_tokenizer
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer
+from atom_fast._adapters.tokenizers import ID_STREAM
 from atom_fast._base import utf8
 from atom_fast._base.bitmask import pack_ranges, unpack_bits
 from atom_fast.grammar import Grammar, GrammarError, Vocabulary, vocabulary_of

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NoReturn, SupportsIndex
 
-from atom_fast._adapters.tokenizers import adapted, check_tokenizer
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer
+from atom_fast._adapters.tokenizers import adapted
 from atom_fast._base.arguments import integer, items
 from atom_fast.decoding._stops import Stops, search_for
 from atom_fast.decoding._stops import checked_stops as checked_stops

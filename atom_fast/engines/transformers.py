@@ -18,7 +18,7 @@ import torch
 
 from atom_fast._adapters.chats import is_chat
 from atom_fast._adapters.models import stated_length
-from atom_fast._adapters.tokenizers import check_tokenizer
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer
 from atom_fast._base.arguments import integer, items
 from atom_fast.decoding import Drawing, Output, Settings, new_loop
 from atom_fast.engines._hooks import find, refuse, require

@@ -113,9 +113,7 @@ class GrammarSampler(PickledByName):
 
 
 def grammar_of(given: Any, vocabulary: Vocabulary) -> Grammar:
-    """From a `Grammar`, GBNF text, a JSON Schema as a mapping, or a Pydantic model."""
-    if isinstance(given, Grammar):
-        return given
+    """From GBNF text, a JSON Schema as a mapping, or a Pydantic model."""
     if isinstance(given, str):
         return Grammar(given, vocabulary)
     if isinstance(given, Mapping) or is_model(given):

@@ -11,8 +11,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from atom_fast._base.errors import GrammarError
-from atom_fast.grammar._schema import Schema, fields_of, require, subschemas, target_of
-from atom_fast.grammar._schema_terms import DATE
+from atom_fast.grammar._schema import Schema, fields_of, subschemas, target_of
+from atom_fast.grammar._schema_terms import DATE, require
 
 _REFUSED = "x-refused"  # Holds what cannot be enforced, until the field's name is known.
 _OPAQUE_TYPES = ("json", "complex", "is-subclass")

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from atom_fast._base.errors import GrammarError
 from atom_fast.grammar._schema_terms import Schema as Schema
-from atom_fast.grammar._schema_terms import restate_keys, restate_string
+from atom_fast.grammar._schema_terms import require, restate_keys, restate_string
 
 DEFINITIONS = ("$defs", "definitions")
 _HOLD_BY_NAME = ("properties", "patternProperties")
@@ -261,10 +261,6 @@ def _correct_key_patterns(schema: Schema) -> None:
     if portable.keys() != given.keys():
         # Some validator may match a further key to a pattern, as Python matches "é" to \w.
         schema.update(patternProperties=portable, additionalProperties=False)
-
-
-def require(schema: Schema, further: Schema) -> None:
-    schema.setdefault("allOf", []).append(further)
 
 
 def _portable(match: re.Match[str]) -> str:

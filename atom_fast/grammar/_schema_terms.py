@@ -32,9 +32,13 @@ _KEY_PATTERNS = {
 }
 
 
+def require(schema: Schema, further: Schema) -> None:
+    schema.setdefault("allOf", []).append(further)
+
+
 def restate_string(schema: Schema) -> None:
     if schema.get("format") in _FORMATS and (terms := _FORMATS[schema.pop("format")]):
-        schema.setdefault("allOf", []).append(dict(terms))
+        require(schema, dict(terms))
     if schema.get("pattern") == _DECIMAL:
         schema["pattern"] = r"^[+-]?\d+(\.\d+)?$"
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from atom_fast._adapters.models import last_logits, measured
-from atom_fast._adapters.tokenizers import adapted, check_tokenizer, is_id_stream
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer, is_id_stream
+from atom_fast._adapters.tokenizers import adapted
 from atom_fast.scoring._priors import Prior, check_prior, log_frequencies
 from atom_fast.scoring._texts import Texts, checked_texts
 from atom_fast.scoring._tokenizer import MergingTokenizer

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from atom_fast._adapters import models
-from atom_fast._adapters.tokenizers import Tokenizer, adapted, check_tokenizer
+from atom_fast._adapters.tokenizer_kinds import check_tokenizer
+from atom_fast._adapters.tokenizers import Tokenizer, adapted
 from atom_fast._base.arguments import integer, optional_flag
 from atom_fast._base.pickles import PickledByName
 from atom_fast._base.progress import progress_bar
